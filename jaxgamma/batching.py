@@ -1,0 +1,253 @@
+"""Runs a single-instance function over batch axes, tiles and devices.
+
+Small models are solved many at a time, in *tiles*. Inside a tile every array has one extra
+trailing axis, the *lanes* (`B` in shapes), so that the innermost loop of each kernel runs across
+instances and vectorises. A number per instance, `[B]`, then broadcasts against anything, and a
+loop or a rare slow path is entered once a tile instead of once an instance.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Bool
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+SMALL = 32
+"""Up to this many states, elimination across lanes beats LAPACK on one matrix at a time."""
+
+_CPU_LANES = 64  # With 32 or fewer, LLVM unrolls the lane loop and vectorises the wrong axis.
+_CPU_TILE_ENTRIES = 2**19  # A tile of models with very many actions still has to fit in cache.
+_GPU_BYTES_PER_ENTRY = 512  # Leaves room for a few dozen float64 temporaries of a tile's size.
+_DEVICES = "devices"
+
+
+def on_cpu() -> bool:
+    """Whether kernels traced now should be the CPU's. Both kinds are right on any platform."""
+    return jax.default_backend() == "cpu"
+
+
+def tile_width(n_states: int, entries: int) -> int:
+    """How many instances, of `entries` numbers each, go into one tile."""
+    if on_cpu():
+        fits = n_states <= SMALL and entries * _CPU_LANES <= _CPU_TILE_ENTRIES
+        return _CPU_LANES if fits else 1
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**30)
+    width = min(max(memory // (_GPU_BYTES_PER_ENTRY * entries), 1), 2**16)
+    return 1 << (width.bit_length() - 1)
+
+
+def over_batch(f: Callable[..., T], rank: int, *args: Any, shared: Sequence[bool] = ()) -> T:
+    """Apply `f` to each instance. Arguments marked in `shared` have no batch axes."""
+    axes = tuple(None if s else 0 for _, s in itertools.zip_longest(args, shared))
+    for _ in range(rank):
+        f = jax.vmap(f, in_axes=axes)
+    return f(*args)
+
+
+def tiled(kernel: Callable[..., T], n_states: int, *args: Any) -> T:
+    """Call `kernel`, which is written with lanes, on one instance, which has none.
+
+    Under any depth of `jax.vmap`, the instances are regrouped into tiles. No derivative flows
+    through. `kernel` must not close over traced values; jit it, and it is traced once a shape.
+    """
+    leaves, tree = jax.tree.flatten(lax.stop_gradient(args))
+    entries = max(jnp.size(leaf) for leaf in leaves)
+    width = tile_width(n_states, entries)
+
+    def run_tile(*tile: Array) -> T:
+        lanes = max(len(x) for x in tile)
+        wide = [jnp.broadcast_to(jnp.moveaxis(x, 0, -1), (*x.shape[1:], lanes)) for x in tile]
+        out = kernel(*tree.unflatten(_vary(wide, wide)))
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), out)
+
+    # Each leaf has a leading axis: one row for each instance, or a single row that all share.
+    @custom_vmap
+    def run(*rows: Array) -> T:
+        return _map_tiles(run_tile, width, rows)
+
+    @run.def_vmap
+    def merge_axis(size: int, batched: list[bool], *rows: Array) -> tuple[T, Any]:
+        inner = max(x.shape[b] for x, b in zip(rows, batched, strict=True))
+        merged = [
+            x
+            if not b and len(x) == 1
+            else jnp.broadcast_to(x, (size, inner, *x.shape[1 + b :])).reshape(
+                size * inner, *x.shape[1 + b :]
+            )
+            for x, b in zip(rows, batched, strict=True)
+        ]
+        if size == 0:
+            one = jax.eval_shape(run, *(jnp.zeros((1, *x.shape[1:]), x.dtype) for x in merged))
+            out = jax.tree.map(lambda x: jnp.zeros((0, inner, *x.shape[1:]), x.dtype), one)
+        else:
+            out = jax.tree.map(lambda x: x.reshape(size, inner, *x.shape[1:]), run(*merged))
+        return out, jax.tree.map(lambda _: True, out)
+
+    return jax.tree.map(lambda x: x[0], run(*(jnp.asarray(leaf)[None] for leaf in leaves)))
+
+
+def _map_tiles(run_tile: Callable[..., T], width: int, rows: Sequence[Array]) -> T:
+    count = max(len(x) for x in rows)
+    if count <= width:
+        return run_tile(*rows)
+
+    def tile_at(start: Array) -> T:
+        return run_tile(
+            *(x if len(x) == 1 else lax.dynamic_slice_in_dim(x, start, width) for x in rows)
+        )
+
+    # A slice that would run off the end slides back instead, so nothing is padded or copied.
+    whole, left = divmod(count, width)
+
+    def join(tiles: Array) -> Array:
+        flat = tiles[:whole].reshape(whole * width, *tiles.shape[2:])
+        return jnp.concatenate([flat, tiles[-1, width - left :]]) if left else flat
+
+    return jax.tree.map(join, lax.map(tile_at, jnp.arange(0, count, width)))
+
+
+def _vary(tree: T, like: Any) -> T:
+    """Inside `shard_map`, mark every leaf as differing between devices wherever `like` does."""
+
+    def axes(x: Any) -> frozenset[str]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    every = frozenset().union(*map(axes, jax.tree.leaves(like)))
+
+    def mark(x: Any) -> Any:
+        missing = every - axes(x)
+        return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+    return jax.tree.map(mark, tree)
+
+
+def repeat(running: Callable[[T], Array], step: Callable[[T], T], state: T, like: Any = ()) -> T:
+    """Step while any lane is running. `step` must leave the finished lanes as they are.
+
+    `like` is any input of the loop, for when no part of `state` comes from one.
+    """
+    state = _vary(state, (state, like))
+    return lax.while_loop(lambda s: running(s).any(), lambda s: _vary(step(s), s), state)
+
+
+def when(needed: Bool[Array, " B"], slow: Callable[[], T], otherwise: T) -> T:
+    """`slow()` in the lanes that need it. A tile in which none does pays nothing."""
+
+    def mend() -> T:
+        return jax.tree.map(lambda new, old: jnp.where(needed, new, old), slow(), otherwise)
+
+    return lax.cond(needed.any(), mend, lambda: _vary(otherwise, needed))
+
+
+def parallel(f: Callable[P, T]) -> Callable[P, T]:
+    """`f`, compiled, with its leading batch axis split over this machine's devices.
+
+    The batch is that of the first argument, and may have any length. Other arguments are split
+    too if they have that axis, and shared if not. `f` must treat instances independently, and
+    return arrays with the same leading axis.
+
+    JAX shows a CPU as one device. To use every core, call
+    `jax.config.update("jax_num_cpu_devices", cores)` before the first computation.
+
+    >>> models = jg.random_mdp(jax.random.key(0), 4, 2, batch=(101,))
+    >>> jg.parallel(jg.solve)(models).utility.shape
+    (101, 4)
+    """
+
+    @functools.wraps(f)
+    def split(*args: P.args, **kwargs: P.kwargs) -> T:
+        values = [*args, *kwargs.values()]
+        first = jax.tree.leaves(values[:1])
+        if not first or np.ndim(first[0]) == 0 or getattr(values[0], "batch_shape", None) == ():
+            raise ValueError("parallel needs a first argument with a leading batch axis.")
+        leaves, tree = jax.tree.flatten(values)
+        is_data = [isinstance(x, jax.Array | np.ndarray | float) for x in leaves]
+        data = [x if d else None for x, d in zip(leaves, is_data, strict=True)]
+        constants = tuple(None if d else x for x, d in zip(leaves, is_data, strict=True))
+        count = len(first[0])
+        placed = [_place(x, count) for x in data]
+        return _run_split(f, tree, constants, tuple(kwargs), count, placed)
+
+    return split
+
+
+def _mesh() -> Mesh:
+    return Mesh(jax.local_devices(), (_DEVICES,))
+
+
+def _place(x: Any, count: int) -> Any:
+    """Hand each device its part of a concrete array before the compiled call begins."""
+    mesh = _mesh()
+    if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer) or mesh.size == 1:
+        return x
+    divides = x.shape[:1] == (count,) and count % mesh.size == 0
+    sharding = NamedSharding(mesh, PartitionSpec(_DEVICES) if divides else PartitionSpec())
+    # CPU devices share their memory, but only a NumPy view reaches them without a copy, and the
+    # copy would take longer than solving small models does.
+    viewable = on_cpu() and len(x.devices()) == 1 and jnp.issubdtype(x.dtype, jnp.number)
+    return jax.device_put(np.asarray(x) if viewable and x.ndim else x, sharding)
+
+
+@functools.partial(jax.jit, static_argnums=range(5))
+def _run_split(
+    f: Callable[..., T],
+    tree: Any,
+    constants: tuple[Any, ...],
+    keywords: tuple[str, ...],
+    count: int,
+    data: list[Any],
+) -> T:
+    values = tree.unflatten([c if x is None else x for x, c in zip(data, constants, strict=True)])
+    n_args, mesh = len(values) - len(keywords), _mesh()
+
+    def call(values: list[Any]) -> T:
+        return f(*values[:n_args], **dict(zip(keywords, values[n_args:], strict=True)))
+
+    if mesh.size == 1 or count <= 1:
+        return call(values)
+
+    def has_axis(x: Any) -> bool:
+        return np.shape(x)[:1] == (count,)
+
+    share = -(-count // mesh.size)
+
+    def pad(x: Array) -> Array:
+        extra = share * mesh.size - count
+        return jnp.concatenate([x, x[np.zeros(extra, int)]]) if extra else x
+
+    def split_over(chosen: tuple[bool, ...]) -> T:
+        parts = [
+            jax.tree.map(lambda x, split=split: pad(x) if split and has_axis(x) else None, value)
+            for value, split in zip(values, chosen, strict=True)
+        ]
+
+        def on_device(parts: list[Any]) -> T:
+            out = call(jax.tree.map(lambda whole, x: whole if x is None else x, values, parts))
+            if any(np.shape(x)[:1] != (share,) for x in jax.tree.leaves(out)):
+                raise ValueError("parallel needs every result to keep the leading batch axis.")
+            return out
+
+        spec = PartitionSpec(_DEVICES)
+        out = jax.shard_map(on_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        return jax.tree.map(lambda x: x[:count], out(parts))
+
+    # One policy for 8 models of 8 states looks like a batch. Splitting it breaks its shape, so
+    # the arguments that are shared are the fewest with which `f` can be traced.
+    options = [(True, False) if any(map(has_axis, jax.tree.leaves(v))) else (False,) for v in values]
+    errors = []
+    for chosen in itertools.product((True,), *options[1:]):
+        try:
+            return split_over(chosen)
+        except (TypeError, ValueError) as error:
+            errors.append(error)
+    raise errors[0]

@@ -1,0 +1,99 @@
+"""Models with published answers. The command line knows each by its function's name."""
+
+import math
+
+import numpy as np
+
+from jaxgamma.model.mdp import MDP, markov_chain
+
+__all__ = ["call_option", "cliff", "consol", "hills", "slippery_cliff"]
+
+
+def cliff() -> MDP:
+    """The Cliff Example of Pitis (2019), whose utilities no constant γ can represent.
+
+    One walks on the low, middle or high path, and may stay or go down, but never up.
+
+    >>> print(jg.evaluate(jg.examples.cliff(), [0, 0, 0]).round(2))
+    [100.   0.  50.]
+    """
+    return _cliff(slip=0.0, high_discount=0.5)
+
+
+def slippery_cliff(discount: float = 1.2) -> MDP:
+    """The cliff on which staying high has Γ = `discount`, and slips to middle half of the time.
+
+    It is admissible for any `discount` below 2.
+
+    >>> print(jg.solve(jg.examples.slippery_cliff()).utility.round(2))
+    [100.   80.  182.5]
+    """
+    return _cliff(slip=0.5, high_discount=discount)
+
+
+def _cliff(slip: float, high_discount: float) -> MDP:
+    low, middle, high = np.eye(3)
+    return MDP(
+        [[low, low], [middle, low], [slip * middle + (1 - slip) * high, middle]],
+        reward=[[10, -np.inf], [0, -10], [25, -2]],
+        discount=[[0.9, 0.9], [0.875, 0.9], [high_discount, 0.9]],
+        states=("low", "middle", "high"),
+        actions=("stay", "down"),
+    )
+
+
+def consol() -> MDP:
+    """A bond that pays 1 for ever, from QuantEcon's asset-pricing lecture. Utility is its price.
+
+    The discount, 0.94·g(s')⁻², depends on tomorrow's growth g, and exceeds 1 in a slump.
+
+    >>> print(jg.evaluate(jg.examples.consol()).round())
+    [ 88. 109. 149. 243. 754.]
+    """
+    transition, discount = _economy()
+    return markov_chain(transition, reward=transition @ discount, discount=discount[None])
+
+
+def call_option(strike: float = 150.0) -> MDP:
+    """The right to buy the consol for `strike`, at any time. Optimal utility is its price.
+
+    >>> print(jg.solve(jg.examples.call_option()).policy)
+    [0 0 0 0 1]
+    """
+    transition, discount = _economy()
+    kernel = transition * discount
+    price = np.linalg.solve(np.eye(5) - kernel, kernel.sum(1))
+    return MDP(
+        np.stack([transition, transition], axis=1),
+        reward=np.stack([0 * price, price - strike], axis=1),
+        discount=np.stack([discount, 0 * discount])[None],
+        actions=("wait", "exercise"),
+    )
+
+
+def _economy() -> tuple[np.ndarray, np.ndarray]:
+    growth = np.array([1.05, 1.025, 1.0, 0.975, 0.95])
+    return np.where(np.eye(5, dtype=bool), 0.95, 0.0125), 0.94 / growth**2
+
+
+def hills() -> MDP:
+    """The discount process of Hills, Nakata and Schmidt, with a reward of 1 a step.
+
+    As discretised in Sargent and Stachurski, *Dynamic Programming*, chapter 6. The discount
+    reaches 1.052, yet the radius is 0.9996.
+
+    >>> print(f"{jg.spectral_radius(jg.examples.hills()):.4f}")
+    0.9996
+    """
+    grid, transition = _tauchen(15, persistence=0.85, sigma=0.0062, deviations=4.5)
+    return markov_chain(transition, reward=1.0, discount=0.99875 * (1 + grid))
+
+
+def _tauchen(
+    points: int, persistence: float, sigma: float, deviations: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """A grid and a chain for x' = persistence·x + sigma·ε."""
+    grid = np.linspace(-deviations, deviations, points) * sigma / math.sqrt(1 - persistence**2)
+    edges = np.concatenate([[-np.inf], (grid[1:] + grid[:-1]) / 2, [np.inf]])
+    standard = (edges - persistence * grid[:, None]) / sigma
+    return grid, np.diff(np.vectorize(math.erfc)(-standard / math.sqrt(2)) / 2)

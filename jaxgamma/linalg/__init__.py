@@ -1,0 +1,1 @@
+"""(I − M)⁻¹ for non-negative M, and nothing of MDPs."""

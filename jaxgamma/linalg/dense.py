@@ -1,0 +1,110 @@
+"""Matrices stored in full."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxgamma.batching import SMALL, repeat, when
+from jaxgamma.linalg.elimination import eliminate
+from jaxgamma.linalg.lanes import choose, matmul, matvec
+from jaxgamma.linalg.lapack import Solve, factorise
+from jaxgamma.linalg.matrix import SINGULAR, Matrix, Series, size_floor
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dense(Matrix):
+    entries: Float[Array, "*rows S B"]
+
+    def apply(self, x: Array) -> Array:
+        return matvec(self.entries, x)
+
+    def take(self, index: Array) -> Self:
+        return type(self)(choose(self.entries, index))
+
+    def mix(self, weights: Array) -> Self:
+        return type(self)((weights[:, :, None] * self.entries).sum(1))
+
+    def scale(self, rows: Array, columns: Array | None = None) -> Self:
+        if columns is None:
+            return type(self)(self.entries * rows[..., None])
+        axis = rows.ndim - columns.ndim + 1
+        return type(self)(
+            self.entries * jnp.expand_dims(rows, axis) * jnp.expand_dims(columns, range(axis))
+        )
+
+    def transpose(self) -> Self:
+        return type(self)(self.entries.swapaxes(0, 1))
+
+    def roundings(self) -> Array:
+        x = self.entries
+        terms = jnp.where((x >= 0) & (x < jnp.inf), jnp.sign(x), jnp.nan)
+        counts = matvec(terms, jnp.ones(x.shape[-2:], x.dtype))
+        return counts.reshape(-1, x.shape[-1]).max(0) + 0 * counts.reshape(-1, x.shape[-1]).sum(0)
+
+    def series(self, b: Array) -> Series:
+        found = self._sum(b[None], jnp.abs(b))
+        return found._replace(total=found.total[0])
+
+    def inverse(self) -> tuple[Float[Array, "S S B"], Bool[Array, "S B"]]:
+        """(I − M)⁻¹, and the rows in which the series fails. Lanes only."""
+        ones = jnp.ones_like(self.entries[0])
+        found = self._sum(None, ones)
+        return found.total, found.failed
+
+    def _sum(self, b: Float[Array, "1 S B"] | None, magnitude: Float[Array, "S B"]) -> Series:
+        """The series on `b`, or on the identity."""
+        size, dtype = len(magnitude), magnitude.dtype
+        eps = jnp.finfo(dtype).eps
+        magnitude = magnitude + size_floor(dtype)
+        identity = jnp.broadcast_to(jnp.eye(size, dtype=dtype)[..., None], self.entries.shape)
+
+        def singular(found: Series) -> Array:
+            return found.spread * (SINGULAR * eps) > found.size
+
+        def by_elimination() -> Series:
+            paths, divergent = eliminate(self.entries)
+            total = identity + paths if b is None else b + matvec(paths, b[0])[None]
+            sizes = magnitude + matvec(paths, magnitude)
+            spread = sizes + matvec(paths, jnp.where(sizes < jnp.inf, sizes, 0))
+            found = Series(total, sizes, spread, divergent, divergent[0])
+            overflow = ~(spread < jnp.inf)
+            divergent = divergent | singular(found) & ~overflow
+            return found._replace(
+                failed=self.reaching(divergent | overflow, dtype),
+                overflow=overflow.any(0) & ~divergent.any(0),
+            )
+
+        if size <= SMALL:
+            return by_elimination()
+
+        solve, clean = factorise(self.entries)
+        found = _by_solving(solve, identity if b is None else b, magnitude)
+        if b is None:
+            found = found._replace(total=found.total.swapaxes(0, 1))
+        # LAPACK's scaling could flush a tiny entry to zero; the residual shows if that mattered.
+        residual = magnitude + self.apply(found.size) - found.size
+        sound = (jnp.abs(residual) <= 2 * size * eps * found.size) & (found.spread < jnp.inf)
+        return when(~(clean & (sound & ~singular(found)).all(0)), by_elimination, found)
+
+    def without_bridges(self) -> Self:
+        """Keep only the entries inside strongly connected components."""
+        dtype = self.entries.dtype
+        edges = (self.entries > 0).any(1)
+
+        def square(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            paths = state[0].astype(jnp.float32)
+            longer = state[0] | (matmul(paths, paths) > 0)
+            return longer, (longer != state[0]).any((0, 1)) & ~longer.all((0, 1))
+
+        paths, _ = repeat(lambda state: state[1], square, (edges, ~edges.all((0, 1))))
+        return type(self)(self.entries * paths.swapaxes(0, 1)[:, None].astype(dtype))
+
+
+def _by_solving(solve: Solve, b: Float[Array, "R S B"], magnitude: Float[Array, "S B"]) -> Series:
+    both = solve(jnp.concatenate([b, magnitude[None]]))
+    none = jnp.zeros_like(magnitude, bool)
+    return Series(both[:-1], both[-1], solve(both[-1:])[0], none, none[0])

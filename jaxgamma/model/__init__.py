@@ -1,0 +1,1 @@
+"""Models: what they hold, how they are checked, and where they come from."""

@@ -1,0 +1,134 @@
+"""Brings a constructor's arguments to one dtype and one set of axes."""
+
+import collections
+import functools
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+_NEAR_ONE = 1.001e-3  # From here on, float32 leaves a utility fewer than four good digits.
+
+
+class Arguments(NamedTuple):
+    """All have the same batch axes. A last axis of length 1 means "whatever the next state"."""
+
+    transition: Float[Array, "... S A S"]
+    reward: Float[Array, "... S A #S"]
+    discount: Float[Array, "... S A #S"]
+    available: Bool[Array, "... S A"]
+
+
+def as_array(name: str, x: Any) -> Any:
+    """`x` as a NumPy or JAX array of real numbers."""
+    if not isinstance(x, jax.Array):
+        try:
+            x = np.asarray(x)
+        except jax.errors.TracerArrayConversionError:
+            x = jnp.asarray(x)
+        except ValueError as error:
+            raise ValueError(f"{name} is not a rectangular array of numbers.") from error
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
+        raise ValueError(f"{name} must hold real numbers, not {x.dtype}.")
+    return x
+
+
+def working_dtype(*inputs: Any) -> np.dtype:
+    """The widest float among the arrays. Python numbers and lists follow the arrays."""
+    typed = [
+        x.dtype
+        for x in inputs
+        if hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+        if not getattr(x, "weak_type", False)
+    ]
+    wide = not typed or any(dtype.itemsize > 4 for dtype in typed)
+    return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
+
+
+def fit_arguments(transition: Any, reward: Any, discount: Any, available: Any) -> Arguments:
+    """Check shapes, and broadcast."""
+    dtype = working_dtype(transition, reward, discount)
+    moves = as_array("transition", transition)
+    if moves.ndim < 3 or moves.shape[-1] != moves.shape[-3] or 0 in moves.shape[-3:]:
+        raise ValueError(
+            f"transition has shape {moves.shape}, but it must be [..., S, A, S]: state, action, "
+            "next state, none of them empty. For [A, S, S], swap the first two axes; for [S, S], "
+            "use markov_chain."
+        )
+    rank, core = moves.ndim - 3, moves.shape[-3:]
+    if dtype == np.float32 and not jax.config.read("jax_enable_x64"):
+        _check_narrowing((transition, reward, discount), as_array("discount", discount))
+
+    def with_axes(name: str, x: Any, lengths: tuple[int, ...], least: int) -> Any:
+        x = as_array(name, x)
+        if x.ndim == 0:
+            return x.reshape((1,) * (rank + len(lengths)))
+        fits = least <= x.ndim - rank <= len(lengths) and all(
+            n == m or n == 1 or (m == 1 and axis < rank)
+            for axis, (n, m) in enumerate(zip(x.shape, moves.shape, strict=False))
+        )
+        if not fits:
+            shapes = (str(moves.shape[: rank + n]) for n in range(least, len(lengths) + 1))
+            hint = " Batch axes come first, and may have length 1." if rank else ""
+            raise ValueError(
+                f"{name} has shape {x.shape}, but with a transition of shape {moves.shape} it "
+                f"must be {' or '.join(shapes)}.{hint}"
+            )
+        return x.reshape(x.shape + (1,) * (rank + len(lengths) - x.ndim))
+
+    rewards = with_axes("reward", reward, core, 1)
+    discounts = with_axes("discount", discount, core, 0)
+    mask = with_axes("available", True if available is None else available, core[:2], 2)
+    if mask.dtype != bool and (isinstance(mask, jax.core.Tracer) or not np.isin(mask, (0, 1)).all()):
+        raise ValueError(f"available must hold booleans, not {mask.dtype}.")
+    batches = [x.shape[:rank] for x in (moves, rewards, discounts, mask)]
+    try:
+        pairs = np.broadcast_shapes(*batches) + core[:2]
+    except ValueError:
+        raise ValueError(
+            f"The batch axes of transition, reward, discount and available differ: {batches}."
+        ) from None
+
+    def spread(x: Any) -> Array:
+        return jnp.broadcast_to(jnp.asarray(x, dtype), pairs + x.shape[-1:])
+
+    mask = jnp.broadcast_to(jnp.asarray(mask, bool), pairs)
+    return Arguments(spread(moves), spread(rewards), spread(discounts), mask)
+
+
+def _check_narrowing(inputs: tuple[Any, ...], discount: Any) -> None:
+    narrowed = any(
+        isinstance(x, list | tuple) or getattr(x, "dtype", np.float32) == np.float64 for x in inputs
+    )
+    if narrowed and not isinstance(discount, jax.core.Tracer):
+        distance = np.abs(1 - np.asarray(discount, float))
+        if ((distance > 0) & (distance < _NEAR_ONE)).any():
+            _warn_of_narrowing()
+
+
+@functools.cache
+def _warn_of_narrowing() -> None:
+    warnings.warn(
+        "JAX narrowed this model from float64 to float32, and a discount this near 1 amplifies "
+        'the rounding. For float64, call jax.config.update("jax_enable_x64", True) at start-up.',
+        stacklevel=5,
+    )
+
+
+def fit_names(field: str, names: Iterable[Any] | None, count: int) -> tuple[str, ...] | None:
+    """Names as text, one for each state or action."""
+    if names is None:
+        return None
+    if isinstance(names, str):
+        raise ValueError(f"{field} must be a list of names, not the single text {names!r}.")
+    text = tuple(map(str, names))
+    if len(text) != count:
+        raise ValueError(f"{field} has {len(text)} names, but the model has {count} {field}.")
+    name, uses = collections.Counter(text).most_common(1)[0]
+    if uses > 1:
+        raise ValueError(f"{field} has the name {name!r} {uses} times.")
+    return text

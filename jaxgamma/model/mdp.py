@@ -1,0 +1,180 @@
+"""The model."""
+
+import dataclasses
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxgamma.model.arguments import as_array, fit_arguments, fit_names
+from jaxgamma.model.validation import explain, normalise
+
+_ARRAYS = ("transition", "reward", "discount", "available", "terminal")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
+class MDP:
+    """A finite MDP, or a batch of them, whose discount Γ ≥ 0 may vary and may exceed 1.
+
+    Utility obeys u(s) = R(s,a) + Σ Γ(s,a,s')·T(s,a,s')·u(s'), where a is the action taken.
+
+    Args:
+        transition: T, `[...,S,A,S]`. Its leading axes are the batch axes.
+        reward: R, paid now. A number, or the batch axes followed by `[S]`, `[S,A]` or `[S,A,S]`.
+            −inf marks an action as unavailable.
+        discount: Γ. A number, or the batch axes followed by `[]`, `[S]` (today's state), `[S,A]`
+            or `[S,A,S]`. Axes of length 1 broadcast, so `[1,1,S]` is tomorrow's state.
+        available: Booleans `[...,S,A]`. What the rows of unavailable actions hold is ignored.
+        states: Names for the states.
+        actions: Names for the actions.
+
+    Raises:
+        ValueError: For a wrong shape or a bad value, naming its place. Under `jit`, a bad value
+            instead makes that instance `INVALID` to the solvers.
+
+    >>> mdp = jg.MDP([[[0, 1]], [[1, 0]]], reward=1, discount=[2, 0.4])
+    >>> print(jg.evaluate(mdp).round(3))
+    [15.  7.]
+    """
+
+    transition: Float[Array, "... S A S"]
+    """Rows sum to 1, or are zero where the action is unavailable."""
+    reward: Float[Array, "... S A"]
+    """The expected reward; zero where the action is unavailable."""
+    discount: Float[Array, "... S A"] | Float[Array, "... S A S"]
+    """It has the last axis only if it depends on the next state."""
+    available: Bool[Array, "... S A"]
+    terminal: Bool[Array, "... S"]
+    """States that only return to themselves, unpaid and undiscounted. Infinite sums stop there."""
+    states: tuple[str, ...] | None
+    actions: tuple[str, ...] | None
+
+    def __init__(
+        self,
+        transition: Any,
+        reward: Any,
+        discount: Any,
+        available: Any = None,
+        *,
+        states: Iterable[Any] | None = None,
+        actions: Iterable[Any] | None = None,
+    ) -> None:
+        given = fit_arguments(transition, reward, discount, available)
+        n_states, n_actions = given.available.shape[-2:]
+        names = fit_names("states", states, n_states), fit_names("actions", actions, n_actions)
+        arrays, valid = normalise(given)
+        if not isinstance(valid, jax.core.Tracer) and not np.all(valid):
+            raise ValueError(explain(given, *names))
+        self._set(names, arrays)
+
+    def _set(self, names: tuple[Any, Any], arrays: Iterable[Any]) -> None:
+        vars(self).update(zip(_ARRAYS, arrays, strict=True), states=names[0], actions=names[1])
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, Any]]:
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _ARRAYS]
+        return leaves, (self.states, self.actions)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[Any, Any], arrays: Iterable[Any]) -> Self:
+        mdp = object.__new__(cls)
+        mdp._set(names, arrays)
+        return mdp
+
+    @property
+    def n_states(self) -> int:
+        return self.reward.shape[-2]
+
+    @property
+    def n_actions(self) -> int:
+        return self.reward.shape[-1]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.reward.shape[:-2]
+
+    def replace(self, **fields: Any) -> Self:
+        """A model with some of the constructor's arguments changed, checked anew."""
+        kept = ("transition", "reward", "discount", "available", "states", "actions")
+        return type(self)(**{name: getattr(self, name) for name in kept} | fields)
+
+    def __len__(self) -> int:
+        if not self.batch_shape:
+            raise TypeError("This is a single model, with no batch axis.")
+        return self.batch_shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Self:
+        """Index the batch axes, as NumPy would."""
+        if not self.batch_shape:
+            raise IndexError("This is a single model, with no batch axis.")
+        parts = index if isinstance(index, tuple) else (index,)
+        parts = tuple(np.asarray(x) if isinstance(x, list) else x for x in parts)
+        # JAX clamps an index that is out of range, so NumPy judges it first.
+        concrete = (np.zeros(x.shape, x.dtype) if isinstance(x, jax.core.Tracer) else x for x in parts)
+        operator.getitem(np.broadcast_to(0, self.batch_shape), tuple(concrete))
+        if any(x is Ellipsis for x in parts):
+            rank = len(self.batch_shape)
+            return jax.tree.map(lambda x: x[parts + (slice(None),) * (x.ndim - rank)], self)
+        return jax.tree.map(lambda x: x[parts], self)
+
+    def __repr__(self) -> str:
+        if np.ndim(self.reward) < 2:  # JAX builds pytrees with placeholders for leaves.
+            return f"MDP(reward={self.reward!r}, ...)"
+        batch = f"batch {self.batch_shape}, " if self.batch_shape else ""
+        text = f"MDP({batch}{self.n_states} states, {self.n_actions} actions, {self.reward.dtype}"
+        if isinstance(self.discount, jax.core.Tracer) or self.discount.size == 0:
+            return text + ")"
+        used = np.asarray(self.discount)[np.asarray(self.available, bool)]
+        low, high = used.min(), used.max()
+        return text + (f", discount {low:g})" if low == high else f", discount {low:g} to {high:g})")
+
+
+def unchecked(mdp: MDP, **arrays: Any) -> MDP:
+    """`mdp` with arrays that are already in stored form swapped in."""
+    swapped = (arrays.get(name, getattr(mdp, name)) for name in _ARRAYS)
+    return MDP.tree_unflatten((mdp.states, mdp.actions), swapped)
+
+
+def markov_chain(
+    transition: Any, reward: Any = 0.0, discount: Any = 1.0, *, states: Iterable[Any] | None = None
+) -> MDP:
+    """A model with one action.
+
+    Args:
+        transition: `[...,S,S]`.
+        reward: A number, or the batch axes followed by `[S]` or `[S,S]`.
+        discount: A number, or the batch axes followed by `[]`, `[S]` (today's state) or `[S,S]`
+            (by step, so that `[1,S]` is tomorrow's state).
+        states: Names for the states.
+
+    >>> chain = jg.markov_chain([[0.5, 0.5], [0.5, 0.5]], reward=[1, 3], discount=0.95)
+    >>> print(jg.evaluate(chain).round(2))
+    [39. 41.]
+    """
+    shape = as_array("transition", transition).shape
+    if len(shape) < 2 or shape[-1] != shape[-2]:
+        raise ValueError(f"transition has shape {shape}, but a chain needs [..., S, S].")
+
+    def with_action(name: str, x: Any) -> Any:
+        array = as_array(name, x)
+        if array.ndim != len(shape):
+            return x
+        expanded = array[..., None, :]
+        # A list must stay a list, which takes its dtype from the other arguments.
+        return expanded.tolist() if isinstance(x, list | tuple) and type(array) is np.ndarray else expanded
+
+    return MDP(
+        with_action("transition", transition),
+        with_action("reward", reward),
+        with_action("discount", discount),
+        states=states,
+    )

@@ -1,0 +1,75 @@
+"""Policies: one action for each state, or probabilities over actions."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgamma.linalg.lanes import choose
+from jaxgamma.linalg.matrix import Matrix
+from jaxgamma.model.arguments import as_array
+from jaxgamma.model.dynamics import discounted, is_valid
+from jaxgamma.model.mdp import MDP
+from jaxgamma.model.validation import SUM_TOLERANCE, non_negative, renormalise
+
+Policy = Int[Array, "... S"] | Float[Array, "... S A"]
+
+
+class Chain(NamedTuple):
+    """What a policy makes of a model: u = r + M u."""
+
+    matrix: Matrix
+    reward: Float[Array, " S"]
+    impossible: Bool[Array, " S"]
+    """Where the policy cannot be followed. Those states have no reward and lead nowhere."""
+
+
+def is_deterministic(policy: Any) -> bool:
+    return not jnp.issubdtype(policy.dtype, jnp.floating)
+
+
+def fit_policy(mdp: MDP, policy: Any, name: str = "policy", steps: int = 0) -> tuple[Policy, bool]:
+    """The policy as an array, and whether the batch shares it. `steps` axes come before S."""
+    if policy is None:
+        if mdp.n_actions > 1:
+            raise ValueError(f"This model has {mdp.n_actions} actions, so a {name} is needed.")
+        return jnp.zeros(mdp.n_states, jnp.int32), True
+    policy = as_array(name, policy)
+    if policy.dtype == bool:
+        raise ValueError(f"{name} holds booleans. Give integer actions or float probabilities.")
+    deterministic = is_deterministic(policy)
+    core = (mdp.n_states,) if deterministic else (mdp.n_states, mdp.n_actions)
+    rank = policy.ndim - len(core) - steps
+    batch = policy.shape[: max(rank, 0)]
+    same_batch = len(batch) == len(mdp.batch_shape) and all(
+        n in (1, m) for n, m in zip(batch, mdp.batch_shape, strict=True)
+    )
+    if rank < 0 or policy.shape[-len(core) :] != core or (batch and not same_batch):
+        lead = "H, " * steps
+        after = f", after the batch axes {mdp.batch_shape} or none" if mdp.batch_shape else ""
+        raise ValueError(
+            f"{name} is {policy.dtype} of shape {policy.shape}, but it must be integer actions "
+            f"[{lead}{mdp.n_states}] or float probabilities [{lead}{mdp.n_states}, {mdp.n_actions}]"
+            f"{after}. For many policies on one model, use jax.vmap."
+        )
+    if deterministic and isinstance(policy, np.ndarray):
+        policy = np.clip(policy.astype(np.int64), -1, mdp.n_actions)  # int32 would wrap around.
+    policy = jnp.asarray(policy, None if deterministic else mdp.reward.dtype)
+    if batch:
+        policy = jnp.broadcast_to(policy, mdp.batch_shape + policy.shape[rank:])
+    return policy, not batch
+
+
+def follow(mdp: MDP, policy: Policy) -> Chain:
+    """Mix K = Γ·T, and R, by the policy. (Mixing Γ and T apart is wrong unless it is deterministic.)"""
+    valid = is_valid(mdp)
+    reward = jnp.where(valid, mdp.reward, 0)
+    if is_deterministic(policy):
+        possible = choose(mdp.available, policy) & valid
+        action = jnp.where(possible, jnp.asarray(policy).astype(int), -1)
+        return Chain(discounted(mdp, action), choose(reward, action), ~possible)
+    legal = non_negative(policy) & (mdp.available | (policy <= 0))
+    possible = legal.all(1) & (jnp.abs(policy.sum(1) - 1) <= SUM_TOLERANCE) & valid
+    weights = renormalise(jnp.where(possible[:, None] & mdp.available & (policy >= 0), policy, 0))
+    return Chain(discounted(mdp).mix(weights), (weights * reward).sum(1), ~possible)

@@ -1,0 +1,150 @@
+"""Random models.
+
+Every admissible Γ(s,a) equals c(s,a)·w(s) / E[w(s')] for some 0 ≤ c < 1 and w > 0, and every such
+Γ is admissible, because then K w = c·w < w. So Γ > 1 is sampled without rejection. With c
+constant, w is an eigenvector of every policy's matrix, whose radius is exactly c.
+"""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxgamma.batching import over_batch
+from jaxgamma.model.mdp import MDP
+
+FAMILIES = ("dense", "sparse", "deterministic", "absorbing", "ties")
+
+
+def admissible_discount(
+    contraction: Float[Array, "#S #A"] | Array, weights: Float[Array, " S"], transition: Array
+) -> Float[Array, "S A"]:
+    """Γ = c·w / (T w)."""
+    return contraction * weights[:, None] / (transition * weights[None, None]).sum(-1)
+
+
+def uniform(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Uniform in (0, 1), from 32 random bits whatever the dtype, since bits are the main cost."""
+    return jax.random.uniform(key, shape, jnp.float32, 2.0**-24).astype(dtype)
+
+
+def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    return jax.random.normal(key, shape, jnp.float32).astype(dtype)
+
+
+def simplex(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike, support: Any = True) -> Array:
+    """Uniform on the simplex: normalised exponentials, far faster than `jax.random.dirichlet`."""
+    weights = jnp.where(support, -jnp.log(uniform(key, shape, jnp.float32)), 0).astype(dtype)
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def draw(
+    key: PRNGKeyArray, n_states: int, n_actions: int, family: Array | int, dtype: DTypeLike
+) -> tuple[Float[Array, "S A S"], Float[Array, "S A"], Float[Array, "S A"], Float[Array, " S"]]:
+    """Transitions, rewards, contractions c and log-weights of the family with that number."""
+
+    def among(*names: str) -> Array:
+        return functools.reduce(operator.or_, (jnp.equal(family, FAMILIES.index(n)) for n in names))
+
+    keys, pairs = jax.random.split(key, 3), (n_states, n_actions)
+    first, second, level = uniform(keys[0], (3, *pairs), dtype)
+    noise = normal(keys[1], (n_states, n_actions + 1), dtype)
+    first = jnp.floor(first * n_states)
+    second = (first + 1 + jnp.floor(second * (n_states - 1))) % n_states
+    targets = jnp.arange(n_states, dtype=dtype)[None, None]
+    support = (
+        (targets == first[..., None])
+        | (targets == second[..., None]) & ~among("deterministic")
+        | ~among("sparse", "deterministic")
+    )
+    trapped = among("absorbing") & (jnp.arange(n_states) == 0)[:, None]
+    support = jnp.where(trapped[..., None], targets == 0, support)
+    reward = jnp.where(among("ties"), jnp.round(noise[:, 1:]), noise[:, 1:])
+    drawn = simplex(keys[2], (*pairs, n_states), dtype, support), reward, 0.5 + 0.49 * level
+
+    # Actions come in identical pairs among ties, and are all alike in an absorbing state.
+    def copy_actions(x: Array) -> Array:
+        x = jnp.where(among("ties"), jnp.repeat(x[:, ::2], 2, axis=1)[:, :n_actions], x)
+        return jnp.where(trapped.reshape(-1, *[1] * (x.ndim - 1)), x[:, :1], x)
+
+    transition, reward, contraction = map(copy_actions, drawn)
+    return transition, reward, contraction, 0.5 * noise[:, 0]
+
+
+def require_count(name: str, value: Any, least: int = 1) -> int:
+    """`value`, if it is a whole number that is large enough."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return operator.index(value)
+
+
+def random_mdp(
+    key: PRNGKeyArray,
+    n_states: int,
+    n_actions: int,
+    *,
+    batch: int | tuple[int, ...] = (),
+    family: str = "dense",
+    radius: Any = None,
+    discount: Any = None,
+    dtype: DTypeLike | None = None,
+) -> MDP:
+    """A random model with standard normal rewards. By default it is admissible, often with Γ > 1.
+
+    Args:
+        key: A JAX random key.
+        n_states: S.
+        n_actions: A.
+        batch: The batch axes.
+        family: `"dense"` (rows uniform on the simplex), `"sparse"` (two next states),
+            `"deterministic"`, `"absorbing"` (state 0 has no choice and no way out) or `"ties"`
+            (whole rewards, and actions in identical pairs).
+        radius: Gives every policy exactly this spectral radius, which may be 1 or more. A number,
+            or one for each instance.
+        discount: Gives an ordinary MDP with this constant γ instead.
+        dtype: float32 or float64; by default JAX's.
+
+    >>> models = jg.random_mdp(jax.random.key(0), 5, 2, batch=(3,), radius=1.25)
+    >>> print(jg.spectral_radius(models).round(4))
+    [1.25 1.25 1.25]
+    """
+    sizes = require_count("n_states", n_states), require_count("n_actions", n_actions)
+    batch = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+    batch = tuple(require_count("batch", n, 0) for n in batch)
+    if family not in FAMILIES:
+        raise ValueError(f"family is {family!r}, but it must be one of {', '.join(FAMILIES)}.")
+    if radius is not None and discount is not None:
+        raise ValueError("Give radius or discount, not both: a constant discount is the radius.")
+    dtype = jnp.zeros((), float if dtype is None else dtype).dtype
+    if dtype not in (jnp.float32, jnp.float64):
+        raise ValueError(f"dtype must be float32 or float64, not {dtype}.")
+    if radius is not None:
+        radius = jnp.broadcast_to(jnp.asarray(radius, dtype), batch)
+        if not isinstance(radius, jax.core.Tracer) and not (radius >= 0).all():
+            raise ValueError(f"radius must be 0 or more, not {radius.min():g}.")
+    transition, reward, planted = _draw_batch(key, radius, FAMILIES.index(family), sizes, batch, dtype)
+    return MDP(transition, reward, planted if discount is None else jnp.asarray(discount, dtype))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _draw_batch(
+    key: PRNGKeyArray,
+    radius: Array | None,
+    family: Array,
+    sizes: tuple[int, int],
+    batch: tuple[int, ...],
+    dtype: DTypeLike,
+) -> tuple[Array, Array, Array]:
+    def one(index: Array, radius: Array | None) -> tuple[Array, Array, Array]:
+        transition, reward, contraction, log_weights = draw(
+            jax.random.fold_in(key, index), *sizes, family, dtype
+        )
+        contraction = contraction if radius is None else radius
+        return transition, reward, admissible_discount(contraction, jnp.exp(log_weights), transition)
+
+    return over_batch(one, len(batch), jnp.arange(math.prod(batch)).reshape(batch), radius)

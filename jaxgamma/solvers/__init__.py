@@ -1,0 +1,1 @@
+"""Solvers. Each is written for one instance, and never raises on values."""

@@ -1,0 +1,111 @@
+"""The optimizing MDP (Theorem 6), and how its values differ from utilities (Theorem 7)."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxgamma.batching import over_batch
+from jaxgamma.model.arguments import as_array
+from jaxgamma.model.dynamics import undiscounted, with_constant_discount
+from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.policy import Policy, fit_policy, follow
+from jaxgamma.solvers.control import optimum
+from jaxgamma.solvers.evaluation import chain_utility
+from jaxgamma.solvers.results import Status
+
+
+class Gap(NamedTuple):
+    """A policy as the model and as its optimizing MDP see it.
+
+    >>> print(jg.value_gap(jg.examples.cliff(), [0, 0, 0], 0.9).regret.round(1)[1:])
+    [100. 100.]
+    """
+
+    utility: Float[Array, "... S"]
+    """u, under Γ."""
+    value: Float[Array, "... S"]
+    """v, under γ in the optimizing MDP."""
+    regret: Float[Array, "... S"]
+    """d = v* − v."""
+    predicted_utility: Float[Array, "... S"]
+    """u* − S (I − γP) d, which Theorem 7 says is u."""
+
+
+def optimizing_mdp(mdp: MDP, gamma: Any) -> MDP:
+    """The ordinary MDP whose optimal values and Q-values are this model's optimal utilities.
+
+    It has the same transitions, the constant discount γ, and the reward Q* − γ·T·u*. Where `solve`
+    finds no optimum, or γ is outside [0, 1), its rewards are NaN, and solvers call it `INVALID`.
+
+    Args:
+        mdp: The model.
+        gamma: γ: a number, or one for each instance.
+
+    >>> ordinary = jg.optimizing_mdp(jg.examples.cliff(), 0.9)
+    >>> print(jg.evaluate(ordinary, [0, 0, 0]).round(1))  # The utilities are 100, 0 and 50.
+    [100. -20. -30.]
+    """
+    return _optimizing_mdp(mdp, _fit_gamma(mdp, gamma))
+
+
+def _fit_gamma(mdp: MDP, gamma: Any) -> Array:
+    if isinstance(gamma, int | float) and not 0 <= gamma < 1:
+        raise ValueError(f"gamma must be at least 0 and below 1, not {gamma}.")
+    gamma = jnp.asarray(as_array("gamma", gamma), mdp.reward.dtype)
+    if gamma.shape not in ((), mdp.batch_shape):
+        raise ValueError(
+            f"gamma has shape {gamma.shape}, but it must be a number or have the batch shape "
+            f"{mdp.batch_shape}. For many values on one model, use jax.vmap."
+        )
+    return jnp.broadcast_to(gamma, mdp.batch_shape)
+
+
+@jax.jit
+def _optimizing_mdp(mdp: MDP, gamma: Array) -> MDP:
+    return over_batch(lambda *one: _ordinary(*one)[0], len(mdp.batch_shape), mdp, gamma)
+
+
+def _ordinary(mdp: MDP, gamma: Array) -> tuple[MDP, Float[Array, " S"]]:
+    best = optimum(mdp)
+    ok = (best.status == Status.OK) & (gamma >= 0) & (gamma < 1)
+    gamma = jnp.where(jnp.isfinite(gamma), gamma, 0)
+    reward = jnp.where(mdp.available, best.q - gamma * undiscounted(mdp).apply(best.utility), 0)
+    ordinary = unchecked(with_constant_discount(mdp, gamma), reward=jnp.where(ok, reward, jnp.nan))
+    return ordinary, best.utility
+
+
+def value_gap(mdp: MDP, policy: Any, gamma: Any) -> Gap:
+    """Both sides of Theorem 7: u = u* − S (I − γP) (v* − v), with P = Σ_a π·T.
+
+    This form holds for stochastic policies too. The optimizing MDP is solved afresh for v*, since
+    the identity would hold for any vector if u* stood in for it.
+
+    >>> gap = jg.value_gap(jg.examples.slippery_cliff(), [0, 1, 1], 0.9)
+    >>> print(gap.utility.round(1), gap.predicted_utility.round(1))
+    [100.  80.  70.] [100.  80.  70.]
+    """
+    return _value_gap(mdp, _fit_gamma(mdp, gamma), *fit_policy(mdp, policy))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _value_gap(mdp: MDP, gamma: Array, policy: Policy, shared: bool) -> Gap:
+    def one(mdp: MDP, gamma: Array, policy: Policy) -> Gap:
+        ordinary, best_utility = _ordinary(mdp, gamma)
+        chain, plain = follow(mdp, policy), follow(ordinary, policy)
+        utility, no_utility = chain_utility(chain)
+        value, no_value = chain_utility(plain)
+        best = optimum(ordinary)
+        regret, no_regret = best.utility - value, no_value | (best.status != Status.OK)
+        loss, no_loss = chain_utility(
+            chain._replace(
+                reward=regret - plain.matrix.apply(regret), impossible=chain.impossible | no_regret
+            )
+        )
+        found = utility, value, regret, best_utility - loss
+        undefined = no_utility, no_value, no_regret, no_loss
+        return Gap(*(jnp.where(no, jnp.nan, x) for x, no in zip(found, undefined, strict=True)))
+
+    return over_batch(one, len(mdp.batch_shape), mdp, gamma, policy, shared=(False, False, shared))
