@@ -1,6 +1,6 @@
 from .batching import parallel as parallel
-from .io.archive import load as load
-from .io.archive import save as save
+from .io.files import load as load
+from .io.files import save as save
 from .io.gymnasium import from_gymnasium as from_gymnasium
 from . import examples as examples
 from .model.mdp import MDP as MDP

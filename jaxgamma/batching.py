@@ -22,7 +22,7 @@ from jaxtyping import Array, Bool
 P = ParamSpec("P")
 T = TypeVar("T")
 
-SMALL = 32
+SMALL = 24
 """Up to this many states, elimination across lanes beats LAPACK on one matrix at a time."""
 
 _CPU_LANES = 64  # With 32 or fewer, LLVM unrolls the lane loop and vectorises the wrong axis.
@@ -40,7 +40,8 @@ def tile_width(n_states: int, entries: int) -> int:
     """How many instances, of `entries` numbers each, go into one tile."""
     if on_cpu():
         fits = n_states <= SMALL and entries * _CPU_LANES <= _CPU_TILE_ENTRIES
-        return _CPU_LANES if fits else 1
+        # The smaller the model, the more lanes it takes to hide the cost of calling a kernel.
+        return _CPU_LANES * (4 if entries <= 64 else 2 if entries <= 256 else 1) if fits else 1
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**30)
     width = min(max(memory // (_GPU_BYTES_PER_ENTRY * entries), 1), 2**16)
     return 1 << (width.bit_length() - 1)
@@ -66,9 +67,9 @@ def tiled(kernel: Callable[..., T], n_states: int, *args: Any) -> T:
 
     def run_tile(*tile: Array) -> T:
         lanes = max(len(x) for x in tile)
-        wide = [jnp.broadcast_to(jnp.moveaxis(x, 0, -1), (*x.shape[1:], lanes)) for x in tile]
+        wide = [jnp.broadcast_to(_move(x, 0, -1), (*x.shape[1:], lanes)) for x in tile]
         out = kernel(*tree.unflatten(_vary(wide, wide)))
-        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), out)
+        return jax.tree.map(lambda x: _move(x, -1, 0), out)
 
     # Each leaf has a leading axis: one row for each instance, or a single row that all share.
     @custom_vmap
@@ -96,6 +97,14 @@ def tiled(kernel: Callable[..., T], n_states: int, *args: Any) -> T:
     return jax.tree.map(lambda x: x[0], run(*(jnp.asarray(leaf)[None] for leaf in leaves)))
 
 
+def _move(x: Array, source: int, destination: int) -> Array:
+    moved = jnp.moveaxis(x, source, destination)
+    if x.shape[source] == 1 or x.ndim < 2:
+        return moved
+    # Flat, the result has one possible layout, so the transposition happens here and only here.
+    return apart(lambda x: jnp.moveaxis(x, source, destination).ravel(), x).reshape(moved.shape)
+
+
 def _map_tiles(run_tile: Callable[..., T], width: int, rows: Sequence[Array]) -> T:
     count = max(len(x) for x in rows)
     if count <= width:
@@ -103,7 +112,12 @@ def _map_tiles(run_tile: Callable[..., T], width: int, rows: Sequence[Array]) ->
 
     def tile_at(start: Array) -> T:
         return run_tile(
-            *(x if len(x) == 1 else lax.dynamic_slice_in_dim(x, start, width) for x in rows)
+            *(
+                x
+                if len(x) == 1
+                else lax.dynamic_slice_in_dim(x, start, width, allow_negative_indices=False)
+                for x in rows
+            )
         )
 
     # A slice that would run off the end slides back instead, so nothing is padded or copied.
@@ -129,6 +143,20 @@ def _vary(tree: T, like: Any) -> T:
         return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
     return jax.tree.map(mark, tree)
+
+
+def apart(f: Callable[..., Array], *args: Array) -> Array:
+    """`f(*args)` as a kernel of its own.
+
+    XLA's CPU compiler would otherwise fuse it into every consumer, compute it once for each, and
+    often vectorise it along the wrong axis. JAX 0.10 drops `optimization_barrier` before fusing,
+    but nothing is fused across a conditional.
+    """
+    if not on_cpu():
+        return f(*args)
+    out = jax.eval_shape(f, *args)
+    never = lambda *args: _vary(jnp.zeros(out.shape, out.dtype), args)  # noqa: E731
+    return lax.cond(lax.optimization_barrier(jnp.bool(True)), f, never, *args)
 
 
 def repeat(running: Callable[[T], Array], step: Callable[[T], T], state: T, like: Any = ()) -> T:
@@ -185,6 +213,13 @@ def _mesh() -> Mesh:
     return Mesh(jax.local_devices(), (_DEVICES,))
 
 
+def on_each_device(f: Callable[..., T], n_shared: int) -> Callable[..., T]:
+    """`f`, compiled, with its first argument and its results split along their leading axis."""
+    split = PartitionSpec(_DEVICES)
+    specs = (split, *[PartitionSpec()] * n_shared)
+    return jax.jit(jax.shard_map(f, mesh=_mesh(), in_specs=specs, out_specs=split, check_vma=False))
+
+
 def _place(x: Any, count: int) -> Any:
     """Hand each device its part of a concrete array before the compiled call begins."""
     mesh = _mesh()
@@ -194,7 +229,7 @@ def _place(x: Any, count: int) -> Any:
     sharding = NamedSharding(mesh, PartitionSpec(_DEVICES) if divides else PartitionSpec())
     # CPU devices share their memory, but only a NumPy view reaches them without a copy, and the
     # copy would take longer than solving small models does.
-    viewable = on_cpu() and len(x.devices()) == 1 and jnp.issubdtype(x.dtype, jnp.number)
+    viewable = on_cpu() and len(x.devices()) == 1 and isinstance(x.dtype, np.dtype)
     return jax.device_put(np.asarray(x) if viewable and x.ndim else x, sharding)
 
 
@@ -237,13 +272,13 @@ def _run_split(
                 raise ValueError("parallel needs every result to keep the leading batch axis.")
             return out
 
-        spec = PartitionSpec(_DEVICES)
-        out = jax.shard_map(on_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-        return jax.tree.map(lambda x: x[:count], out(parts))
+        return jax.tree.map(lambda x: x[:count], on_each_device(on_device, 0)(parts))
 
     # One policy for 8 models of 8 states looks like a batch. Splitting it breaks its shape, so
     # the arguments that are shared are the fewest with which `f` can be traced.
-    options = [(True, False) if any(map(has_axis, jax.tree.leaves(v))) else (False,) for v in values]
+    options = [
+        (True, False) if any(map(has_axis, jax.tree.leaves(v))) else (False,) for v in values
+    ]
     errors = []
     for chosen in itertools.product((True,), *options[1:]):
         try:

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxgamma.batching import SMALL, repeat, when
+from jaxgamma.batching import SMALL, apart, repeat, when
 from jaxgamma.linalg.elimination import eliminate
-from jaxgamma.linalg.lanes import choose, matmul, matvec
+from jaxgamma.linalg.lanes import choose, every, largest, matmul, matvec, some, total
 from jaxgamma.linalg.lapack import Solve, factorise
 from jaxgamma.linalg.matrix import SINGULAR, Matrix, Series, size_floor
 
@@ -40,10 +40,11 @@ class Dense(Matrix):
         return type(self)(self.entries.swapaxes(0, 1))
 
     def roundings(self) -> Array:
-        x = self.entries
-        terms = jnp.where((x >= 0) & (x < jnp.inf), jnp.sign(x), jnp.nan)
-        counts = matvec(terms, jnp.ones(x.shape[-2:], x.dtype))
-        return counts.reshape(-1, x.shape[-1]).max(0) + 0 * counts.reshape(-1, x.shape[-1]).sum(0)
+        def terms(x: Array) -> Array:
+            return jnp.where(x > 0, 1, jnp.where(x == 0, x, jnp.inf))
+
+        counts = apart(lambda x: total(jnp.moveaxis(terms(x), -2, 0)), self.entries)
+        return largest(counts if counts.ndim == 2 else largest(counts))
 
     def series(self, b: Array) -> Series:
         found = self._sum(b[None], jnp.abs(b))
@@ -62,21 +63,24 @@ class Dense(Matrix):
         magnitude = magnitude + size_floor(dtype)
         identity = jnp.broadcast_to(jnp.eye(size, dtype=dtype)[..., None], self.entries.shape)
 
-        def singular(found: Series) -> Array:
-            return found.spread * (SINGULAR * eps) > found.size
+        def singular(sizes: Array | int, spread: Array) -> Array:
+            return spread * (SINGULAR * eps) > sizes
 
         def by_elimination() -> Series:
-            paths, divergent = eliminate(self.entries)
-            total = identity + paths if b is None else b + matvec(paths, b[0])[None]
+            paths = eliminate(self.entries)
+            summed = identity + paths if b is None else b + matvec(paths, b[0])[None]
             sizes = magnitude + matvec(paths, magnitude)
             spread = sizes + matvec(paths, jnp.where(sizes < jnp.inf, sizes, 0))
-            found = Series(total, sizes, spread, divergent, divergent[0])
             overflow = ~(spread < jnp.inf)
-            divergent = divergent | singular(found) & ~overflow
-            return found._replace(
-                failed=self.reaching(divergent | overflow, dtype),
-                overflow=overflow.any(0) & ~divergent.any(0),
-            )
+            failed = overflow | singular(sizes, spread)
+
+            def diagnose() -> tuple[Array, Array]:
+                # Returns to a state do not depend on scaling, so only divergence makes them huge.
+                divergent = singular(1, jnp.diagonal(paths).T) | failed & ~overflow
+                return self.reaching(failed, dtype), ~some(divergent)
+
+            sick = some(failed)
+            return Series(summed, sizes, spread, *when(sick, diagnose, (failed, sick)))
 
         if size <= SMALL:
             return by_elimination()
@@ -88,7 +92,9 @@ class Dense(Matrix):
         # LAPACK's scaling could flush a tiny entry to zero; the residual shows if that mattered.
         residual = magnitude + self.apply(found.size) - found.size
         sound = (jnp.abs(residual) <= 2 * size * eps * found.size) & (found.spread < jnp.inf)
-        return when(~(clean & (sound & ~singular(found)).all(0)), by_elimination, found)
+        return when(
+            ~(clean & every(sound & ~singular(found.size, found.spread))), by_elimination, found
+        )
 
     def without_bridges(self) -> Self:
         """Keep only the entries inside strongly connected components."""

@@ -48,7 +48,9 @@ def linear_solve(matrix: Matrix, b: Vector) -> Vector:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def fixed_point(f: Callable[[Any, Vector], tuple[Vector, Matrix]], params: Any, u: Vector) -> Vector:
+def fixed_point(
+    f: Callable[[Any, Vector], tuple[Vector, Matrix]], params: Any, u: Vector
+) -> Vector:
     """`u`, which solves u = f(params, u), with the derivatives that follow from that.
 
     `f` returns its value and its derivative in u, a matrix whose series converges. It must not
@@ -66,7 +68,7 @@ def _fixed_point_jvp(f: Any, primals: Any, tangents: Any) -> tuple[Vector, Vecto
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def known(f: Callable[[Any], Array], params: Any, value: Array) -> Array:
-    """`value`, which equals `f(params)`. Only a derivative pays for calling `f`."""
+    """`value`, with the derivatives of `f(params)`. Only a derivative pays for calling `f`."""
     return value
 
 

@@ -5,12 +5,13 @@ XLA vectorises a sum that is written out term by term, but not a reduction over 
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxgamma.batching import SMALL
+from jaxgamma.batching import SMALL, apart
 
 _FEW = 8  # Up to this many alternatives, a chain of selects beats a gather.
 
@@ -20,9 +21,28 @@ def add_up(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
-def matvec(
-    matrix: Float[Array, "*rows S B"], x: Float[Array, "S B"]
-) -> Float[Array, "*rows B"]:
+def _folding(
+    op: Callable[[Array, Array], Array], reduce: Callable[..., Array]
+) -> Callable[[Array], Array]:
+    @jax.jit
+    def fold(x: Shaped[Array, "N *rest"]) -> Shaped[Array, "*rest"]:
+        if x.ndim == 1 or x.shape[-1] == 1 or len(x) > SMALL:
+            return reduce(x, 0)
+        # One number a lane is broadcast next, and XLA would compute it anew for every element.
+        folded = functools.partial(functools.reduce, op)
+        return apart(folded, x) if x.ndim == 2 else folded(x)
+
+    return fold
+
+
+# Reductions of the first axis.
+total = _folding(jnp.add, jnp.sum)
+largest = _folding(jnp.maximum, jnp.max)
+some = _folding(jnp.logical_or, jnp.any)
+every = _folding(jnp.logical_and, jnp.all)
+
+
+def matvec(matrix: Float[Array, "*rows S B"], x: Float[Array, "S B"]) -> Float[Array, "*rows B"]:
     """`matrix @ x` in each lane. Neither argument need have lanes."""
     if x.ndim == 1:
         return jnp.matmul(matrix, x, precision="highest")
@@ -30,7 +50,12 @@ def matvec(
         return matvec(matrix[..., 0], x[:, 0])[..., None]
     if len(x) > SMALL:
         return (matrix * x).sum(-2)
-    return add_up(matrix[..., j, :] * x[j] for j in range(len(x)))
+    return _matvec(matrix, x)
+
+
+@jax.jit
+def _matvec(matrix: Array, x: Array) -> Array:
+    return apart(lambda m, x: add_up(m[..., j, :] * x[j] for j in range(len(x))), matrix, x)
 
 
 def matmul(a: Float[Array, "I J B"], b: Float[Array, "J K B"]) -> Float[Array, "I K B"]:
@@ -42,6 +67,7 @@ def matmul(a: Float[Array, "I J B"], b: Float[Array, "J K B"]) -> Float[Array, "
     return add_up(a[:, j, None] * b[j] for j in range(len(b)))
 
 
+@jax.jit
 def choose(
     options: Shaped[Array, "S A *rest"], index: Int[Array, "S *B"]
 ) -> Shaped[Array, "S *rest"]:
@@ -57,12 +83,13 @@ def choose(
     return jnp.where((index >= 0) & (index < count), chosen[:, 0], 0).astype(options.dtype)
 
 
+@jax.jit
 def best(scores: Float[Array, "S A B"]) -> tuple[Float[Array, "S B"], Int[Array, "S B"]]:
     """The largest score in each row, and the first index that has it."""
     if scores.shape[1] > _FEW:
         return scores.max(1), scores.argmax(1).astype(jnp.int32)
-    top, index = scores[:, 0], jnp.zeros_like(scores[:, 0], jnp.int32)
+    top, index = scores[:, 0], jnp.zeros_like(scores[:, 0])
     for a in range(1, scores.shape[1]):
         index = jnp.where(scores[:, a] > top, a, index)
         top = jnp.where(scores[:, a] > top, scores[:, a], top)
-    return top, index
+    return top, index.astype(jnp.int32)

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.batching import repeat
+from jaxgamma.linalg.lanes import every, some
 
 SINGULAR = 16
 """A radius within this many eps of 1 is 1 up to rounding, and counts as divergent."""
@@ -62,7 +63,7 @@ class Matrix(ABC):
 
     @abstractmethod
     def roundings(self) -> Float[Array, " B"]:
-        """The most terms that `apply` adds up in a row; NaN if an entry is negative. Lanes only."""
+        """The most terms in a row of `apply`; inf if an entry is negative or NaN. Lanes only."""
 
     @abstractmethod
     def series(self, b: Float[Array, "S B"]) -> Series:
@@ -77,9 +78,9 @@ class Matrix(ABC):
 
         def widen(state: tuple[Array, Array]) -> tuple[Array, Array]:
             wider = state[0] | self.leads_to(state[0], dtype)
-            return wider, (wider != state[0]).any(0) & ~wider.all(0)
+            return wider, some(wider != state[0]) & ~every(wider)
 
-        unsettled = marked.any(0) & ~marked.all(0)
+        unsettled = some(marked) & ~every(marked)
         return repeat(lambda state: state[1], widen, (marked, unsettled))[0]
 
     def without_bridges(self) -> Self:

@@ -83,7 +83,9 @@ def fit_arguments(transition: Any, reward: Any, discount: Any, available: Any) -
     rewards = with_axes("reward", reward, core, 1)
     discounts = with_axes("discount", discount, core, 0)
     mask = with_axes("available", True if available is None else available, core[:2], 2)
-    if mask.dtype != bool and (isinstance(mask, jax.core.Tracer) or not np.isin(mask, (0, 1)).all()):
+    if mask.dtype != bool and (
+        isinstance(mask, jax.core.Tracer) or not np.isin(mask, (0, 1)).all()
+    ):
         raise ValueError(f"available must hold booleans, not {mask.dtype}.")
     batches = [x.shape[:rank] for x in (moves, rewards, discounts, mask)]
     try:

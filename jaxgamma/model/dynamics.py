@@ -4,22 +4,23 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxgamma.linalg.dense import Dense
-from jaxgamma.linalg.lanes import choose
+from jaxgamma.linalg.lanes import choose, every
 from jaxgamma.linalg.matrix import Matrix
 from jaxgamma.model.mdp import MDP, unchecked
 
 
 def is_valid(mdp: MDP) -> Bool[Array, "*B"]:
     """The constructor marks a bad instance with NaN rewards. A discount may be edited later."""
-    pairs = tuple(range(mdp.discount.ndim - mdp.reward.ndim + 2))
-    sound = ((mdp.discount >= 0) & (mdp.discount < jnp.inf)).all(pairs)
-    return jnp.isfinite(mdp.reward).all((0, 1)) & sound
+    sound = (mdp.discount >= 0) & (mdp.discount < jnp.inf)
+    if sound.ndim > mdp.reward.ndim:
+        sound = every(jnp.moveaxis(sound, 2, 0))
+    return every(every(sound & (jnp.abs(mdp.reward) < jnp.inf)))
 
 
 def discounted(mdp: MDP, action: Int[Array, " S"] | None = None) -> Matrix:
     """K = Γ·T, with nothing beyond a terminal state: all rows, or those of one action a state."""
     discount = mdp.discount if mdp.discount.ndim > mdp.reward.ndim else mdp.discount[:, :, None]
-    discount = jnp.where(mdp.terminal[:, None, None] | ~jnp.isfinite(discount), 0, discount)
+    discount = jnp.where(mdp.terminal[:, None, None], 0, discount)
     if action is None:
         return Dense(discount * mdp.transition)
     return Dense(choose(discount, action) * choose(mdp.transition, action))

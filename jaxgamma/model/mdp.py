@@ -119,7 +119,9 @@ class MDP:
         parts = index if isinstance(index, tuple) else (index,)
         parts = tuple(np.asarray(x) if isinstance(x, list) else x for x in parts)
         # JAX clamps an index that is out of range, so NumPy judges it first.
-        concrete = (np.zeros(x.shape, x.dtype) if isinstance(x, jax.core.Tracer) else x for x in parts)
+        concrete = (
+            np.zeros(x.shape, x.dtype) if isinstance(x, jax.core.Tracer) else x for x in parts
+        )
         operator.getitem(np.broadcast_to(0, self.batch_shape), tuple(concrete))
         if any(x is Ellipsis for x in parts):
             rank = len(self.batch_shape)
@@ -135,7 +137,9 @@ class MDP:
             return text + ")"
         used = np.asarray(self.discount)[np.asarray(self.available, bool)]
         low, high = used.min(), used.max()
-        return text + (f", discount {low:g})" if low == high else f", discount {low:g} to {high:g})")
+        return text + (
+            f", discount {low:g})" if low == high else f", discount {low:g} to {high:g})"
+        )
 
 
 def unchecked(mdp: MDP, **arrays: Any) -> MDP:
@@ -170,7 +174,11 @@ def markov_chain(
             return x
         expanded = array[..., None, :]
         # A list must stay a list, which takes its dtype from the other arguments.
-        return expanded.tolist() if isinstance(x, list | tuple) and type(array) is np.ndarray else expanded
+        return (
+            expanded.tolist()
+            if isinstance(x, list | tuple) and type(array) is np.ndarray
+            else expanded
+        )
 
     return MDP(
         with_action("transition", transition),

@@ -37,7 +37,9 @@ def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array
     return jax.random.normal(key, shape, jnp.float32).astype(dtype)
 
 
-def simplex(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike, support: Any = True) -> Array:
+def simplex(
+    key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike, support: Any = True
+) -> Array:
     """Uniform on the simplex: normalised exponentials, far faster than `jax.random.dirichlet`."""
     weights = jnp.where(support, -jnp.log(uniform(key, shape, jnp.float32)), 0).astype(dtype)
     return weights / weights.sum(-1, keepdims=True)
@@ -127,7 +129,9 @@ def random_mdp(
         radius = jnp.broadcast_to(jnp.asarray(radius, dtype), batch)
         if not isinstance(radius, jax.core.Tracer) and not (radius >= 0).all():
             raise ValueError(f"radius must be 0 or more, not {radius.min():g}.")
-    transition, reward, planted = _draw_batch(key, radius, FAMILIES.index(family), sizes, batch, dtype)
+    transition, reward, planted = _draw_batch(
+        key, radius, FAMILIES.index(family), sizes, batch, dtype
+    )
     return MDP(transition, reward, planted if discount is None else jnp.asarray(discount, dtype))
 
 
@@ -145,6 +149,10 @@ def _draw_batch(
             jax.random.fold_in(key, index), *sizes, family, dtype
         )
         contraction = contraction if radius is None else radius
-        return transition, reward, admissible_discount(contraction, jnp.exp(log_weights), transition)
+        return (
+            transition,
+            reward,
+            admissible_discount(contraction, jnp.exp(log_weights), transition),
+        )
 
     return over_batch(one, len(batch), jnp.arange(math.prod(batch)).reshape(batch), radius)

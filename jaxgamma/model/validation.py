@@ -101,7 +101,9 @@ def normalise(given: Arguments) -> tuple[tuple[Array, ...], Bool[Array, "..."]]:
     return (transition, reward, discount, available, terminal), valid
 
 
-def explain(given: Arguments, states: tuple[str, ...] | None, actions: tuple[str, ...] | None) -> str:
+def explain(
+    given: Arguments, states: tuple[str, ...] | None, actions: tuple[str, ...] | None
+) -> str:
     """The first bad value: its place, what it is, and the way out."""
     given = lax.stop_gradient(given)
     available = _availability(given)

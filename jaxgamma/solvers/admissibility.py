@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.batching import over_batch, repeat, tiled
-from jaxgamma.linalg.lanes import best
+from jaxgamma.linalg.lanes import best, largest
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.solvers.evaluation import with_derivative
 from jaxgamma.solvers.iteration import greedy, guess_utility, iterate, pose, step_limit
@@ -63,20 +63,22 @@ class _Pass(NamedTuple):
 @jax.jit
 def _kernel(mdp: MDP) -> tuple[Certificate, Float[Array, "S B"]]:
     ones = jnp.ones_like(mdp.reward[:, 0])
-    problem = pose(mdp).paying(ones)
+    problem = pose(mdp).paying(1.0)
 
     def attempt(last: _Pass) -> _Pass:
         paid = last.certificate.weights
-        posed = problem.paying(paid)._replace(valid=last.running)
+        posed = problem.paying(paid[:, None])._replace(valid=last.running)
         found = iterate(posed, last.certificate.policy, step_limit(len(ones)), recover=False)
         weights, ok = found.series.total, found.status == Status.OK
-        ratio = (best(problem.backup(0 * problem.reward, weights))[0] / weights).max(0)
+        ratio = largest(best(problem.paying(0.0).backup(weights))[0] / weights)
         new = Certificate(ok & (ratio < 1), weights, found.policy), paid
         kept = jax.tree.map(lambda x, old: jnp.where(last.running, x, old), new, last[:2])
         proved = ratio * (1 + problem.rounding) < 1
         return _Pass(*kept, ok & ~proved & (last.count + 1 < _PASSES), last.count + 1)
 
-    start = Certificate(jnp.zeros_like(problem.valid), ones, greedy(problem, guess_utility(problem)))
+    start = Certificate(
+        jnp.zeros_like(problem.valid), ones, greedy(problem, guess_utility(problem))
+    )
     (admissible, weights, policy), paid, _, _ = repeat(
         lambda state: state.running, attempt, _Pass(start, ones, problem.valid, jnp.int32(0))
     )

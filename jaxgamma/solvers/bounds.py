@@ -11,23 +11,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxgamma.batching import when
-from jaxgamma.linalg.lanes import best, choose
-from jaxgamma.solvers.iteration import Outcome, Problem, iterate, step_limit
+from jaxgamma.linalg.lanes import best, choose, every, largest
+from jaxgamma.solvers.iteration import Outcome, Problem, iterate, nudge, step_limit
 from jaxgamma.solvers.results import Status
 
 
 def error_bound(problem: Problem, found: Outcome, q: Float[Array, "S A B"]) -> Float[Array, " B"]:
     """A bound on max|û − u*|, or inf. `q` is the backup of û."""
     utility, eta = found.series.total, problem.rounding
-    slack = eta * jnp.abs(problem.reward)
 
     def proved(width: Array) -> Array:
         above, below = utility + width, utility - width
-        most = best(problem.backup(problem.reward + slack, above + eta * jnp.abs(above)))[0]
-        least = choose(problem.reward - slack, found.policy)
-        least += problem.matrix.take(found.policy).apply(below - eta * jnp.abs(below))
-        holds = ((most <= above) & (least >= below)).all(0)
-        widest = jnp.maximum(above - utility, utility - below).max(0)
+        most = best(problem.backup(nudge(above, eta), eta))[0]
+        least = problem.backup(nudge(below, -eta), -eta)
+        holds = every((most <= above) & (choose(least, found.policy) >= below))
+        widest = largest(jnp.maximum(above - utility, utility - below))
         return jnp.where(holds, widest * (1 + eta), jnp.inf)
 
     # This width leaves room for the rounding along the policy found, which nearly always will do.
@@ -39,9 +37,8 @@ def error_bound(problem: Problem, found: Outcome, q: Float[Array, "S A B"]) -> F
         size = found.series.size
         gain = q - utility[:, None]
         taken = jnp.arange(q.shape[1])[None, :, None] == found.policy[:, None]
-        room = 2 * (slack + eta * (problem.matrix.apply(size) + size[:, None]))
-        excess = jnp.where(problem.available, jnp.where(taken, jnp.abs(gain), gain) + room, 0)
-        errors = problem._replace(reward=excess, valid=needed)
+        room = 2 * eta * (jnp.abs(problem.reward) + problem.matrix.apply(size) + size[:, None])
+        errors = problem.paying(jnp.where(taken, jnp.abs(gain), gain) + room)._replace(valid=needed)
         return proved(iterate(errors, found.policy, step_limit(len(q)), recover=False).series.total)
 
     return when(needed, along_every_policy, bound)

@@ -74,9 +74,7 @@ def _solve(
 ) -> Solution:
     def one(mdp: MDP, initial: Array | None) -> Solution:
         found = optimum(mdp, initial, tolerance, max_steps, bounded=True)
-        ok = found.status == Status.OK
-        q = jnp.where(ok, jnp.where(mdp.available, found.q, -jnp.inf), jnp.nan)
-        return found._replace(utility=jnp.where(ok, found.utility, jnp.nan), q=q)
+        return found._replace(utility=jnp.where(found.status == Status.OK, found.utility, jnp.nan))
 
     return over_batch(one, len(mdp.batch_shape), mdp, initial, shared=(False, shared))
 
@@ -89,12 +87,17 @@ def optimum(
     *,
     bounded: bool = False,
 ) -> Solution:
-    """Solve one instance. Zeros stand in for NaN and −inf, so that gradients stay finite."""
+    """Solve one instance. A utility of zero stands in for NaN, so that gradients stay finite."""
     limit = jnp.asarray(step_limit(mdp.n_states) if max_steps is None else max_steps, jnp.int32)
     kernel = functools.partial(_kernel, bounded=bounded)
     found = tiled(kernel, mdp.n_states, mdp, initial, tolerance, limit)
     utility = with_derivative(mdp, found.policy, found.utility)
-    return found._replace(utility=utility, q=known(backup, (mdp, utility), found.q))
+    return found._replace(utility=utility, q=known(_q, (mdp, utility, found.status), found.q))
+
+
+def _q(params: tuple[MDP, Array, Array]) -> Array:
+    mdp, utility, status = params
+    return jnp.where(mdp.available & (status == Status.OK), backup(mdp, utility), 0)
 
 
 @functools.partial(jax.jit, static_argnames="bounded")
@@ -111,14 +114,16 @@ def _kernel(
         start = greedy(problem, initial)
     found = iterate(problem, start, max_steps)
     utility, status = found.series.total, found.status
-    q = problem.backup(problem.reward, utility)
+    q = problem.backup(utility)
     bound = error_bound(problem, found, q) if bounded else jnp.full_like(utility[0], jnp.inf)
     if tolerance is not None:
-        status = jnp.where((status == Status.OK) & ~(bound <= tolerance), Status.NOT_CONVERGED, status)
+        status = jnp.where(
+            (status == Status.OK) & ~(bound <= tolerance), Status.NOT_CONVERGED, status
+        )
     ok = status == Status.OK
     return Solution(
         utility=jnp.where(ok, utility, 0),
-        q=jnp.where(ok & mdp.available, q, 0),
+        q=jnp.where(ok, q, jnp.nan),
         policy=jnp.where(ok, found.policy, -1),
         status=status.astype(jnp.int32),
         error_bound=jnp.where(ok, bound, jnp.nan),

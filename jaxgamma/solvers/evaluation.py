@@ -44,14 +44,20 @@ def _evaluate(mdp: MDP, policy: Policy, prefix: Policy | None, shared: tuple[boo
     def one(mdp: MDP, policy: Policy, prefix: Policy | None) -> Array:
         utility, undefined = chain_utility(follow(mdp, policy))
 
-        def step_back(later: tuple[Array, Array], policy: Policy) -> tuple[tuple[Array, Array], None]:
+        def step_back(
+            later: tuple[Array, Array], policy: Policy
+        ) -> tuple[tuple[Array, Array], None]:
             matrix, reward, impossible = follow(mdp, policy)
             utility = reward + matrix.apply(later[0])
-            undefined = impossible | matrix.leads_to(later[1], reward.dtype) | ~jnp.isfinite(utility)
+            undefined = (
+                impossible | matrix.leads_to(later[1], reward.dtype) | ~jnp.isfinite(utility)
+            )
             return (jnp.where(undefined, 0, utility), undefined), None
 
         if prefix is not None:
-            (utility, undefined), _ = lax.scan(step_back, (utility, undefined), prefix, reverse=True)
+            (utility, undefined), _ = lax.scan(
+                step_back, (utility, undefined), prefix, reverse=True
+            )
         return jnp.where(undefined, jnp.nan, utility)
 
     return over_batch(one, len(mdp.batch_shape), mdp, policy, prefix, shared=shared)
@@ -115,7 +121,7 @@ def fit_utility(mdp: MDP, utility: Any, name: str) -> tuple[Float[Array, "... S"
 @functools.partial(jax.jit, static_argnums=2)
 def _q_values(mdp: MDP, utility: Array, shared: bool) -> Array:
     def one(mdp: MDP, utility: Array) -> Array:
-        q = backup((mdp, jnp.where(jnp.isfinite(utility), utility, 0)))
+        q = backup(mdp, jnp.where(jnp.isfinite(utility), utility, 0))
         # Infinities of both signs meet as NaN, so a NaN counts as both.
         up, down = (
             discounted(mdp).leads_to(~(sign * utility < jnp.inf), q.dtype) for sign in (1, -1)
@@ -126,9 +132,8 @@ def _q_values(mdp: MDP, utility: Array, shared: bool) -> Array:
     return over_batch(one, len(mdp.batch_shape), mdp, utility, shared=(False, shared))
 
 
-def backup(params: tuple[MDP, Float[Array, " S"]]) -> Float[Array, "S A"]:
+def backup(mdp: MDP, utility: Float[Array, " S"]) -> Float[Array, "S A"]:
     """R + K u for a finite u, with nothing masked."""
-    mdp, utility = params
     return mdp.reward + discounted(mdp).apply(utility)
 
 
@@ -171,6 +176,8 @@ def _inverse(matrix: Array, inverse: Array) -> Array:
 
 
 @_inverse.defjvp
-def _inverse_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+def _inverse_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     inverse = _inverse(*primals)
     return inverse, jnp.einsum("ij,jk,kl->il", inverse, tangents[0], inverse, precision="highest")

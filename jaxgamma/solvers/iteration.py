@@ -9,10 +9,11 @@ policy exists.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.batching import repeat, when
-from jaxgamma.linalg.lanes import best, choose
+from jaxgamma.linalg.lanes import best, choose, every, some, total
 from jaxgamma.linalg.matrix import Matrix, Series
 from jaxgamma.model.dynamics import discounted, is_valid
 from jaxgamma.model.mdp import MDP
@@ -26,29 +27,44 @@ _MARGIN = 4
 # In exact arithmetic every round raises some utility above all before it. After this many rounds
 # in which none rose, the gains are rounding.
 _PATIENCE = 3
+_CYCLE = 4  # Sweeps from one extrapolation to the next.
 
 
 class Problem(NamedTuple):
     matrix: Matrix
     """K, with rows `[S,A]`."""
     reward: Float[Array, "S A B"]
-    available: Bool[Array, "S A B"]
+    """−inf where the action is unavailable."""
     rounding: Float[Array, " B"]
     """η: R + K u, as computed, is off by less than η·(|R| + K|u|)."""
     valid: Bool[Array, " B"]
 
-    def backup(self, reward: Array, utility: Float[Array, "S B"]) -> Float[Array, "S A B"]:
-        return jnp.where(self.available, reward + self.matrix.apply(utility), -jnp.inf)
+    def backup(
+        self, utility: Float[Array, "S B"], share: Array | float | None = None
+    ) -> Float[Array, "S A B"]:
+        """R + K u, with R moved by a signed `share` of |R|."""
+        reward = self.reward if share is None else nudge(self.reward, share)
+        return reward + self.matrix.apply(utility)
 
-    def paying(self, reward: Float[Array, "S B"]) -> "Problem":
-        """The same problem, with a reward that depends on the state alone."""
-        return self._replace(reward=jnp.broadcast_to(reward[:, None], self.reward.shape))
+    def paying(self, reward: Float[Array, "S #A B"] | float) -> "Problem":
+        """The same problem with other rewards."""
+        return self._replace(reward=jnp.where(self.reward > -jnp.inf, reward, self.reward))
+
+
+def nudge(x: Array, share: Array | float) -> Array:
+    """x + share·|x|, which leaves −inf as it is."""
+    return x * jnp.where(x > 0, 1 + share, 1 - share)
 
 
 def pose(mdp: MDP) -> Problem:
     matrix = discounted(mdp)
     rounding = (matrix.roundings() + 2) * jnp.finfo(mdp.reward.dtype).eps
-    return Problem(matrix, mdp.reward, mdp.available, rounding, is_valid(mdp) & (rounding > 0))
+    return Problem(
+        matrix,
+        jnp.where(mdp.available, mdp.reward, -jnp.inf),
+        rounding,
+        is_valid(mdp) & (rounding < 1),
+    )
 
 
 def step_limit(n_states: int) -> int:
@@ -86,21 +102,21 @@ def iterate(
 
     def step(state: _State) -> _State:
         policy, running = state.outcome.policy, state.running
-        searching = (policy == STOP).any(0) if recover else jnp.zeros_like(running)
-        reward = jnp.where(searching, 0, problem.reward)
+        searching = some(policy == STOP) if recover else jnp.zeros_like(running)
+        posed = problem.paying(jnp.where(searching, 0, problem.reward)) if recover else problem
         matrix = problem.matrix.take(policy)
-        paid = jnp.where(policy == STOP, -1, choose(reward, policy))
+        paid = jnp.where(policy == STOP, -1, choose(posed.reward, policy))
         series = matrix.series(paid)
-        diverges = series.failed.any(0)
+        diverges = some(series.failed)
 
         utility, margin = series.total, _MARGIN * eps * series.size
-        least, action = best(problem.backup(reward - _MARGIN * eps * jnp.abs(reward), utility - margin))
-        gain = least - (paid + _MARGIN * eps * jnp.abs(paid) + matrix.apply(utility + margin))
+        least, action = best(posed.backup(utility - margin, -_MARGIN * eps))
+        gain = least - (nudge(paid, _MARGIN * eps) + matrix.apply(utility + margin))
         proposal = jnp.where((gain > 0) & ~diverges, action, policy)
 
-        was_searching = (state.previous == STOP).any(0)
+        was_searching = some(state.previous == STOP)
         record = jnp.where(was_searching & ~searching, -jnp.inf, state.record)
-        stalls = jnp.where((utility > record + margin).any(0), 0, state.stalls + 1)
+        stalls = jnp.where(some(utility > record + margin), 0, state.stalls + 1)
         if recover:
 
             def undo() -> Array:
@@ -110,13 +126,17 @@ def iterate(
                 return jnp.where(series.failed & doubtful, state.previous, policy)
 
             proposal = when(diverges & running, undo, proposal)
-            all_undone = (proposal == state.previous).all(0)
+            all_undone = every(proposal == state.previous)
             stalls = jnp.where(diverges, state.stalls + _PATIENCE * all_undone, stalls)
 
-        done = (proposal == policy).all(0) | ~diverges & (stalls >= _PATIENCE)
+        done = every(proposal == policy) | ~diverges & (stalls >= _PATIENCE)
         overflow = state.overflow | series.overflow
-        status = jnp.where(diverges, Status.UNBOUNDED, jnp.where(searching, Status.DIVERGENT, Status.OK))
-        status = jnp.where(jnp.where(diverges, series.overflow, searching & overflow), Status.INVALID, status)
+        status = jnp.where(
+            diverges, Status.UNBOUNDED, jnp.where(searching, Status.DIVERGENT, Status.OK)
+        )
+        status = jnp.where(
+            jnp.where(diverges, series.overflow, searching & overflow), Status.INVALID, status
+        )
         status = jnp.where(running & done, status.astype(jnp.int32), state.outcome.status)
         steps = state.outcome.steps + running
         running = running & ~done & (steps < max_steps)
@@ -150,16 +170,21 @@ def iterate(
 
 def greedy(problem: Problem, utility: Float[Array, "S B"]) -> Int[Array, "S B"]:
     """The best action in each state if `utility` follows; an available one whatever it holds."""
-    lowest = jnp.finfo(utility.dtype).min
-    q = problem.reward + problem.matrix.apply(utility)
-    return best(jnp.where(problem.available, jnp.where(q > lowest, q, lowest), -jnp.inf))[1]
+    limit = jnp.finfo(utility.dtype).max ** 0.5
+    action = best(problem.backup(jnp.where(jnp.abs(utility) < limit, utility, 0)))[1]
+    return jnp.where(choose(problem.reward, action) > -jnp.inf, action, best(problem.reward)[1])
 
 
 def guess_utility(problem: Problem) -> Float[Array, "S B"]:
-    """Three Bellman sweeps, extrapolated as a geometric series. They save whole eliminations."""
-    first = best(jnp.where(problem.available, problem.reward, -jnp.inf))[0]
-    second = best(problem.backup(problem.reward, first))[0]
-    third = best(problem.backup(problem.reward, second))[0]
-    ratio = jnp.abs(third - second).sum(0) / jnp.abs(second - first).sum(0)
-    ratio = jnp.where(ratio < 0.99, ratio, 0.99)
-    return third + (third - second) * ratio / (1 - ratio)
+    """A few Bellman sweeps, extrapolated as a geometric series. They save whole eliminations."""
+
+    def sweep(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        utility, before = state
+        change = best(problem.backup(utility))[0] - utility
+        ratio = total(change * before) / total(before * before)
+        ratio = jnp.where((step % _CYCLE == _CYCLE - 1) & (ratio > 0), jnp.minimum(ratio, 0.99), 0)
+        return utility + change / (1 - ratio), change
+
+    first = best(problem.reward)[0]
+    cycles = 1 if len(first) <= 8 else 2  # The larger the model, the more an elimination costs.
+    return lax.fori_loop(0, cycles * _CYCLE, sweep, (first, first))[0]

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.batching import over_batch, repeat, tiled
 from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.derivative import known, linear_solve, sum_series
-from jaxgamma.linalg.lanes import best
+from jaxgamma.linalg.lanes import best, largest, some
 from jaxgamma.linalg.matrix import SINGULAR, Matrix
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import Policy, fit_policy, follow
@@ -68,8 +68,8 @@ def _policy_kernel(matrix: Matrix, impossible: Bool[Array, "S B"]) -> Array:
     terms = matrix.roundings()
     rounding = (terms + 2) * jnp.finfo(terms.dtype).eps
     ones = jnp.ones_like(impossible, terms.dtype)[:, None]
-    valid = ~impossible.any(0) & (rounding > 0)
-    return _noda(Problem(Dense(matrix.entries[:, None]), ones, ones > 0, rounding, valid))[0]
+    valid = ~some(impossible) & (rounding < 1)
+    return _noda(Problem(Dense(matrix.entries[:, None]), ones, rounding, valid))[0]
 
 
 class _State(NamedTuple):
@@ -83,24 +83,26 @@ class _State(NamedTuple):
 
 def _noda(problem: Problem) -> tuple[Float[Array, " B"], Int[Array, "S B"]]:
     ones = jnp.ones_like(problem.reward[:, 0])
-    problem, eps = problem.paying(ones), jnp.finfo(ones.dtype).eps
+    problem, eps = problem.paying(1.0), jnp.finfo(ones.dtype).eps
     tolerance = 4 * (eps + jnp.sqrt(problem.rounding * eps))  # Roundings add like a random walk.
 
     def measure(matrix: Matrix, running: Array, count: Array) -> _State:
         def heaviest(states: Array) -> tuple[Array, Array]:
-            return best(jnp.where(problem.available, matrix.apply(states.astype(ones.dtype)), -1))
+            return best(
+                problem.paying(0.0)._replace(matrix=matrix).backup(states.astype(ones.dtype))
+            )
 
         sums, first_choice = heaviest(ones)
-        radius = sums.max(0)
+        radius = largest(sums)
         floor = radius * (1 - tolerance)
 
         def prune(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             sums, policy = heaviest(state[0])
             kept = state[0] & (sums >= floor)
-            return kept, policy, (kept != state[0]).any(0) & kept.any(0)
+            return kept, policy, some(kept != state[0]) & some(kept)
 
         core, policy, _ = repeat(lambda s: s[2], prune, (sums >= floor, first_choice, running))
-        tight = core.any(0)
+        tight = some(core)
         policy = jnp.where(tight, policy, first_choice)
         running = running & ~tight & (count < 5 * step_limit(len(ones)))
         return _State(matrix, radius, policy, tight, running, count + 1)
@@ -113,7 +115,9 @@ def _noda(problem: Problem) -> tuple[Float[Array, " B"], Int[Array, "S B"]]:
         horizon = jnp.where(moved, found.series.total, 1)
         rows = jnp.broadcast_to(1 / horizon[:, None], shrink.shape)
         new = measure(state.matrix.scale(rows, horizon), moved, state.count)
-        radius, policy, tight = jax.tree.map(lambda x, old: jnp.where(moved, x, old), new[1:4], state[1:4])
+        radius, policy, tight = jax.tree.map(
+            lambda x, old: jnp.where(moved, x, old), new[1:4], state[1:4]
+        )
         return new._replace(radius=radius, policy=policy, tight=tight & moved | state.tight)
 
     start = measure(problem.matrix.without_bridges(), problem.valid, jnp.int32(0))

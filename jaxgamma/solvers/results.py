@@ -62,7 +62,9 @@ class Solution(NamedTuple):
     iterations: Int[Array, "..."]
 
     def __repr__(self) -> str:
-        if not isinstance(self.status, jax.Array | np.ndarray) or isinstance(self.status, jax.core.Tracer):
+        if not isinstance(self.status, jax.Array | np.ndarray) or isinstance(
+            self.status, jax.core.Tracer
+        ):
             return f"Solution(utility={self.utility!r}, status={self.status!r}, ...)"
         status = np.asarray(self.status)
         counts = {s: int((status == s).sum()) for s in Status if (status == s).any()}

@@ -1,0 +1,70 @@
+"""Text and JSON on their way out."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxgamma.io.atomic import replacing
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a terminal shows them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def console_for(json_destination: str | None) -> "Console":
+    """Tables go to standard output, unless the JSON does. Nothing in them is read as markup."""
+    from rich.console import Console
+
+    console = Console(
+        stderr=json_destination == "-", markup=False, emoji=False, highlight=False, soft_wrap=True
+    )
+    if not console.is_terminal:
+        console.width = 10_000  # A file has no edge to fold a number at.
+    return console
+
+
+def print_table(
+    console: "Console", rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)
+) -> None:
+    """The first row is the header. Columns not in `left` are numbers."""
+    from rich import box
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for i, title in enumerate(rows[0]):
+        table.add_column(title, justify="left" if i in left else "right", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*map(printable, row))
+    console.print(table, soft_wrap=False)
+
+
+def check_destination(destination: str | None) -> None:
+    """Refuse now, rather than after the work, a file that cannot be written."""
+    if destination is None or destination == "-":
+        return
+    path = Path(destination)
+    if path.is_dir():
+        raise ValueError(f"{destination} is a folder; give a file name.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ValueError(
+            f"{destination}: the folder {path.parent} does not exist or cannot be written."
+        )
+
+
+def write_json(destination: str | None, content: dict[str, Any]) -> None:
+    if destination is None:
+        return
+    text = json.dumps(content, indent=2, allow_nan=False) + "\n"
+    if destination == "-":
+        print(text, end="")
+    elif Path(destination).exists() and not Path(destination).is_file():
+        Path(destination).write_text(text)  # A pipe or a device cannot be replaced.
+    else:
+        with replacing(destination) as file:
+            file.write(text.encode())

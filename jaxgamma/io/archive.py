@@ -1,0 +1,79 @@
+"""Models as `.npz` archives of plain arrays."""
+
+import json
+import os
+import zipfile
+import zlib
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgamma.io.atomic import replacing
+from jaxgamma.model.mdp import MDP, unchecked
+
+FORMAT_VERSION = 1
+MAX_BYTES = 2**34
+"""The most that an archive may hold, unpacked."""
+
+PathLike = str | os.PathLike[str]
+
+
+def write_archive(path: PathLike, mdp: MDP, **extras: Any) -> None:
+    """Save a model, and any other arrays beside it."""
+    arrays = {
+        name: getattr(mdp, name) for name in ("transition", "reward", "discount", "available")
+    }
+    # As JSON, because NumPy's strings drop trailing NULs.
+    names = json.dumps({"states": mdp.states, "actions": mdp.actions})
+    with replacing(path) as file:
+        np.savez(
+            file, allow_pickle=False, format_version=FORMAT_VERSION, names=names, **arrays, **extras
+        )
+
+
+def read_archive(path: PathLike, discount: Any = None) -> tuple[MDP, dict[str, np.ndarray]]:
+    """The model, and the other arrays."""
+    arrays = _read_arrays(path)
+    version = arrays.pop("format_version", None)
+    if version is not None and version.tolist() != FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {version}, and this jaxgamma reads {FORMAT_VERSION}. Upgrade jaxgamma."
+        )
+    if discount is not None:
+        arrays["discount"] = discount
+    if missing := [name for name in ("transition", "reward", "discount") if name not in arrays]:
+        raise ValueError(
+            f"it has no array named {missing[0]}, only {', '.join(arrays) or 'nothing'}."
+        )
+    names = (
+        json.loads(str(arrays.pop("names"))) if version is not None and "names" in arrays else {}
+    )
+    names |= {name: arrays.pop(name) for name in ("states", "actions") if name in arrays}
+    stored = arrays.pop("transition")
+    mdp = MDP(
+        stored, arrays.pop("reward"), arrays.pop("discount"), arrays.pop("available", None), **names
+    )
+    # Renormalising a second time could move a last bit, and a saved model comes back exactly.
+    if (
+        version is not None
+        and stored.dtype == mdp.reward.dtype
+        and stored.shape == mdp.transition.shape
+    ):
+        close = np.abs(stored - mdp.transition) <= 16 * np.finfo(stored.dtype).eps * stored
+        mdp = unchecked(mdp, transition=jnp.where(close, stored, mdp.transition))
+    return mdp, arrays
+
+
+def _read_arrays(path: PathLike) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        if size > MAX_BYTES:
+            raise ValueError(
+                f"it unpacks to {size / 2**30:.0f} GiB, past the limit of {MAX_BYTES >> 30} GiB."
+            )
+        with np.load(path, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError) as error:
+        raise ValueError(f"it is not a whole .npz archive ({error}).") from error

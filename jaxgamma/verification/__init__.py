@@ -1,0 +1,1 @@
+"""Randomised verification that can fail."""

@@ -1,0 +1,93 @@
+"""What a claim says of one instance, and the verdict on it."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, PRNGKeyArray
+
+
+class Check(NamedTuple):
+    """A claim's finding on one instance. It holds iff `error <= tolerance`.
+
+    An infinite tolerance means undecided, and a NaN never holds. With arrays, every entry that
+    applies must hold.
+
+    >>> def rewards_are_finite(model, key):
+    ...     return jg.Check(error=jnp.sum(~jnp.isfinite(model.reward)), tolerance=0)
+    """
+
+    error: ArrayLike
+    tolerance: ArrayLike
+    applies: ArrayLike = True
+    """Whether the claim's hypothesis is met. If not, the instance is skipped."""
+
+
+Claim = Callable[[Any, PRNGKeyArray], Check]
+
+
+class Verdict(enum.IntEnum):
+    HELD = 0
+    VIOLATED = 1
+    UNDECIDED = 2
+    SKIPPED = 3
+
+
+def judge(name: str, check: Check) -> tuple[Array, Array]:
+    """The verdict, and the worst error over tolerance, which is NaN if nothing was compared."""
+    if not isinstance(check, Check):
+        raise TypeError(f"Claim {name!r} must return a jaxgamma.Check, not {type(check).__name__}.")
+    error, tolerance, applies = jnp.broadcast_arrays(
+        jnp.asarray(check.error, float),
+        jnp.asarray(check.tolerance, float),
+        jnp.asarray(check.applies, bool),
+    )
+    compared = applies & (tolerance != jnp.inf)
+    broken = compared & ~(error <= tolerance)
+    ratio = jnp.where(tolerance > 0, jnp.maximum(error, 0) / tolerance, 0)
+    ratio = jnp.where(broken & ~(ratio >= 1), jnp.inf, ratio)
+    verdict = jnp.select(
+        [broken.any(), ~applies.any(), (applies & ~compared).any()],
+        [Verdict.VIOLATED, Verdict.SKIPPED, Verdict.UNDECIDED],
+        Verdict.HELD,
+    )
+    worst = jnp.max(ratio, where=compared, initial=0)
+    return verdict.astype(jnp.int8), jnp.where(compared.any(), worst, jnp.nan)
+
+
+class Findings(NamedTuple):
+    checks: Mapping[str, Check]
+    features: Mapping[str, Array]
+    """Booleans, whose shares the report gives as its coverage."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    """Claims that share their work, and wrong variants of them that a run must catch.
+
+    `examine(model, key, variant)` checks the true statements if `variant` is 0, and otherwise
+    spoils one in the way of `variants[variant - 1]`. As the number is data, the wrong variants go
+    through the very program that checks the true ones.
+    """
+
+    examine: Callable[[Any, PRNGKeyArray, Array], Findings]
+    variants: tuple[tuple[str, str], ...]
+    """Each is the name of a claim, and the way in which it is wrong."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SuiteClaim:
+    """One claim of a suite, which can be called like any other."""
+
+    suite: Suite
+    name: str
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def __call__(self, model: Any, key: PRNGKeyArray) -> Check:
+        return self.suite.examine(model, key, jnp.int32(0)).checks[self.name]

@@ -1,0 +1,37 @@
+"""Violations as files, which can be checked again on another machine."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxgamma.io.archive import write_archive
+from jaxgamma.model.mdp import MDP
+from jaxgamma.solvers.admissibility import certify
+from jaxgamma.verification.check import Verdict, judge
+from jaxgamma.verification.paper import draw_prospect, paper_claims
+from jaxgamma.verification.report import Report
+
+
+def save_violations(report: Report, folder: Path) -> dict[str, Path]:
+    """Save each claim's worst violation: the model, its key, and the policy and γ drawn from it."""
+    saved = {}
+    for name, tally in report.items():
+        if tally.violated and tally.worst_index is not None:
+            model, key = report.instance(tally.worst_index, name)
+            policy, gamma, _ = draw_prospect(model, key, certify(model))
+            size = f"{model.n_states}x{model.n_actions}"
+            saved[name] = folder / f"{name}-{size}-seed{report.seed}-{tally.worst_index}.npz"
+            folder.mkdir(parents=True, exist_ok=True)
+            key_data = jax.random.key_data(key)
+            write_archive(saved[name], model, claim=name, key=key_data, policy=policy, gamma=gamma)
+    return saved
+
+
+def recheck(model: MDP, extras: dict[str, np.ndarray]) -> tuple[str, Verdict, float] | None:
+    """A saved violation's claim, verdict and error over tolerance here. None for a plain model."""
+    name = str(extras.get("claim"))
+    if name not in paper_claims or "key" not in extras:
+        return None
+    verdict, ratio = judge(name, paper_claims[name](model, jax.random.wrap_key_data(extras["key"])))
+    return name, Verdict(int(verdict)), float(ratio)
