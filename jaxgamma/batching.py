@@ -213,11 +213,11 @@ def _mesh() -> Mesh:
     return Mesh(jax.local_devices(), (_DEVICES,))
 
 
-def on_each_device(f: Callable[..., T], n_shared: int) -> Callable[..., T]:
+def on_each_device(f: Callable[..., T], n_shared: int, **options: Any) -> Callable[..., T]:
     """`f`, compiled, with its first argument and its results split along their leading axis."""
     split = PartitionSpec(_DEVICES)
     specs = (split, *[PartitionSpec()] * n_shared)
-    return jax.jit(jax.shard_map(f, mesh=_mesh(), in_specs=specs, out_specs=split, check_vma=False))
+    return jax.jit(jax.shard_map(f, mesh=_mesh(), in_specs=specs, out_specs=split, check_vma=False), **options)
 
 
 def _place(x: Any, count: int) -> Any:

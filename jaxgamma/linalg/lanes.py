@@ -44,6 +44,8 @@ every = _folding(jnp.logical_and, jnp.all)
 
 def matvec(matrix: Float[Array, "*rows S B"], x: Float[Array, "S B"]) -> Float[Array, "*rows B"]:
     """`matrix @ x` in each lane. Neither argument need have lanes."""
+    if x.ndim == 1 and len(x) <= SMALL:  # Under vmap, this beats a batch of tiny products.
+        return (matrix * jnp.expand_dims(x, range(matrix.ndim - 1))).sum(-1)
     if x.ndim == 1:
         return jnp.matmul(matrix, x, precision="highest")
     if x.shape[-1] == 1:

@@ -23,7 +23,7 @@ STOP = -1
 
 # An action replaces another only if it gains this many eps of the sizes of the two sums. Plain
 # argmax cycles on ties, and a multiple of |u| is too small where rewards cancel.
-_MARGIN = 4
+MARGIN = 4
 # In exact arithmetic every round raises some utility above all before it. After this many rounds
 # in which none rose, the gains are rounding.
 _PATIENCE = 3
@@ -109,9 +109,9 @@ def iterate(
         series = matrix.series(paid)
         diverges = some(series.failed)
 
-        utility, margin = series.total, _MARGIN * eps * series.size
-        least, action = best(posed.backup(utility - margin, -_MARGIN * eps))
-        gain = least - (nudge(paid, _MARGIN * eps) + matrix.apply(utility + margin))
+        utility, margin = series.total, MARGIN * eps * series.size
+        least, action = best(posed.backup(utility - margin, -MARGIN * eps))
+        gain = least - (nudge(paid, MARGIN * eps) + matrix.apply(utility + margin))
         proposal = jnp.where((gain > 0) & ~diverges, action, policy)
 
         was_searching = some(state.previous == STOP)
@@ -122,7 +122,7 @@ def iterate(
             def undo() -> Array:
                 """Take back the switches that led to divergence, if rounding could explain them."""
                 error = problem.rounding * (state.spread + matrix.apply(state.spread))
-                doubtful = was_searching | ~(state.gain > error)
+                doubtful = was_searching | ~(state.gain > error) & ~series.overflow
                 return jnp.where(series.failed & doubtful, state.previous, policy)
 
             proposal = when(diverges & running, undo, proposal)

@@ -14,7 +14,7 @@ from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import Policy, fit_policy, follow
 from jaxgamma.solvers.control import optimum
 from jaxgamma.solvers.evaluation import chain_utility
-from jaxgamma.solvers.results import Status
+from jaxgamma.solvers.results import Solution, Status
 
 
 class Gap(NamedTuple):
@@ -34,7 +34,7 @@ class Gap(NamedTuple):
     """u* − S (I − γP) d, which Theorem 7 says is u."""
 
 
-def optimizing_mdp(mdp: MDP, gamma: Any) -> MDP:
+def optimizing_mdp(mdp: MDP, gamma: Any, *, solution: Solution | None = None) -> MDP:
     """The ordinary MDP whose optimal values and Q-values are this model's optimal utilities.
 
     It has the same transitions, the constant discount γ, and the reward Q* − γ·T·u*. Where `solve`
@@ -43,12 +43,19 @@ def optimizing_mdp(mdp: MDP, gamma: Any) -> MDP:
     Args:
         mdp: The model.
         gamma: γ: a number, or one for each instance.
+        solution: `solve(mdp)`, if it is at hand.
 
     >>> ordinary = jg.optimizing_mdp(jg.examples.cliff(), 0.9)
     >>> print(jg.evaluate(ordinary, [0, 0, 0]).round(1))  # The utilities are 100, 0 and 50.
     [100. -20. -30.]
     """
-    return _optimizing_mdp(mdp, _fit_gamma(mdp, gamma))
+    return _optimizing_mdp(mdp, _fit_gamma(mdp, gamma), _fit_solution(mdp, solution))
+
+
+def _fit_solution(mdp: MDP, solution: Solution | None) -> Solution | None:
+    if solution is not None and solution.q.shape != mdp.reward.shape:
+        raise ValueError(f"solution is of a model of shape {solution.q.shape}, not {mdp.reward.shape}.")
+    return solution
 
 
 def _fit_gamma(mdp: MDP, gamma: Any) -> Array:
@@ -64,36 +71,38 @@ def _fit_gamma(mdp: MDP, gamma: Any) -> Array:
 
 
 @jax.jit
-def _optimizing_mdp(mdp: MDP, gamma: Array) -> MDP:
-    return over_batch(lambda *one: _ordinary(*one)[0], len(mdp.batch_shape), mdp, gamma)
+def _optimizing_mdp(mdp: MDP, gamma: Array, solution: Solution | None) -> MDP:
+    return over_batch(lambda *one: _ordinary(*one)[0], len(mdp.batch_shape), mdp, gamma, solution)
 
 
-def _ordinary(mdp: MDP, gamma: Array) -> tuple[MDP, Float[Array, " S"]]:
-    best = optimum(mdp)
+def _ordinary(mdp: MDP, gamma: Array, solution: Solution | None) -> tuple[MDP, Float[Array, " S"]]:
+    best = optimum(mdp) if solution is None else solution
+    utility = jnp.where(best.status == Status.OK, best.utility, 0)
     ok = (best.status == Status.OK) & (gamma >= 0) & (gamma < 1)
     gamma = jnp.where(jnp.isfinite(gamma), gamma, 0)
-    reward = jnp.where(mdp.available, best.q - gamma * undiscounted(mdp).apply(best.utility), 0)
+    reward = jnp.where(mdp.available, best.q - gamma * undiscounted(mdp).apply(utility), 0)
     ordinary = unchecked(with_constant_discount(mdp, gamma), reward=jnp.where(ok, reward, jnp.nan))
-    return ordinary, best.utility
+    return ordinary, utility
 
 
-def value_gap(mdp: MDP, policy: Any, gamma: Any) -> Gap:
+def value_gap(mdp: MDP, policy: Any, gamma: Any, *, solution: Solution | None = None) -> Gap:
     """Both sides of Theorem 7: u = u* − S (I − γP) (v* − v), with P = Σ_a π·T.
 
     This form holds for stochastic policies too. The optimizing MDP is solved afresh for v*, since
-    the identity would hold for any vector if u* stood in for it.
+    the identity would hold for any vector if u* stood in for it. The arguments are those of
+    `evaluate` and `optimizing_mdp`.
 
     >>> gap = jg.value_gap(jg.examples.slippery_cliff(), [0, 1, 1], 0.9)
     >>> print(gap.utility.round(1), gap.predicted_utility.round(1))
     [100.  80.  70.] [100.  80.  70.]
     """
-    return _value_gap(mdp, _fit_gamma(mdp, gamma), *fit_policy(mdp, policy))
+    return _value_gap(mdp, _fit_gamma(mdp, gamma), _fit_solution(mdp, solution), *fit_policy(mdp, policy))
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _value_gap(mdp: MDP, gamma: Array, policy: Policy, shared: bool) -> Gap:
-    def one(mdp: MDP, gamma: Array, policy: Policy) -> Gap:
-        ordinary, best_utility = _ordinary(mdp, gamma)
+@functools.partial(jax.jit, static_argnums=4)
+def _value_gap(mdp: MDP, gamma: Array, solution: Solution | None, policy: Policy, shared: bool) -> Gap:
+    def one(mdp: MDP, gamma: Array, solution: Solution | None, policy: Policy) -> Gap:
+        ordinary, best_utility = _ordinary(mdp, gamma, solution)
         chain, plain = follow(mdp, policy), follow(ordinary, policy)
         utility, no_utility = chain_utility(chain)
         value, no_value = chain_utility(plain)
@@ -108,4 +117,4 @@ def _value_gap(mdp: MDP, gamma: Array, policy: Policy, shared: bool) -> Gap:
         undefined = no_utility, no_value, no_regret, no_loss
         return Gap(*(jnp.where(no, jnp.nan, x) for x, no in zip(found, undefined, strict=True)))
 
-    return over_batch(one, len(mdp.batch_shape), mdp, gamma, policy, shared=(False, False, shared))
+    return over_batch(one, len(mdp.batch_shape), mdp, gamma, solution, policy, shared=(False, False, False, shared))

@@ -19,6 +19,7 @@ from jaxgamma.model.sampling import simplex, uniform
 from jaxgamma.solvers.admissibility import Certificate, certify
 from jaxgamma.solvers.control import solve
 from jaxgamma.solvers.evaluation import successor
+from jaxgamma.solvers.iteration import MARGIN
 from jaxgamma.solvers.optimizing import optimizing_mdp, value_gap
 from jaxgamma.verification.check import Check, Claim, Findings, Suite, SuiteClaim
 from jaxgamma.verification.time_route import ceiling, expect, mix, rounding, step_weights, unroll
@@ -180,32 +181,36 @@ def _theorems_6_and_7(case: _Case, certificate: Certificate) -> tuple[Check, Che
     w = certificate.weights
     proved = jnp.all((w[:, None] > 0) & ((1 + eta) * expect(case.weights, w) < w[:, None]))
 
+    # An inadmissible model is skipped. As it is, it would keep its whole tile iterating.
+    model = unchecked(model, discount=jnp.where(certificate.admissible, model.discount, 0))
+
     # Theorem 6: the optimizing MDP, solved afresh, has V* = U*, and Q* one raw backup of U*.
-    best = solve(model).utility
+    solution = solve(model)
+    best = solution.utility
     q = model.reward + expect(case.weights, best)
-    ordinary = optimizing_mdp(model, gamma)
+    ordinary = optimizing_mdp(model, gamma, solution=solution)
+    gap = value_gap(model, policy, gamma, solution=solution)
+    best_value = gap.value + gap.regret
     reward = case.wrongly("original reward kept", lambda: model.reward, ordinary.reward)
-    reward = case.wrongly(
-        "u* in place of Q*", lambda: where_available(reward - q + best[:, None]), reward
-    )
-    reward = case.wrongly(
-        "no expectation", lambda: where_available(q - gamma * best[:, None]), reward
-    )
-    values = solve(unchecked(ordinary, reward=reward))
-    error = jnp.maximum(
-        jnp.abs(values.utility - best), jnp.abs(where_available(values.q - q)).max(1)
-    )
+    reward = case.wrongly("u* in place of Q*", lambda: reward - q + best[:, None], reward)
+    reward = case.wrongly("no expectation", lambda: q - gamma * best[:, None], reward)
+    q_value = reward + ordinary.discount * expect(ordinary.transition, best_value)
+    error = where_available(jnp.abs(q_value - q)).max(1)
+    error = jnp.maximum(error, jnp.abs(best_value - best))
     # No policy's sum of |R| is above max|R|·w, so this is the size of U* before any cancellation.
     size = 2 * norm(model.reward) * w.max()
-    tolerance = 2 * eta * size / (1 - gamma)
-    advantage = norm(where_available(q - best[:, None]))
-    signal = jnp.where(jnp.any(where_available(q != q[:, :1])), advantage, norm(best))
+    # Policy iteration forgoes a gain within rounding of the sum of |reward|, which here is up to
+    # size/(1 − γ). That costs something only if an action is so nearly the best.
+    shortfall = jnp.abs(where_available(q - best[:, None]))
+    margin = 2 * MARGIN * jnp.finfo(q.dtype).eps * size / (1 - gamma)
+    forgone = jnp.minimum(margin, jnp.where(shortfall * (1 - gamma) <= margin, shortfall, 0).max())
+    tolerance = (2 * eta * size + forgone) / (1 - gamma)
+    signal = jnp.where(jnp.any(where_available(q != q[:, :1])), shortfall.max(), norm(best))
     six = _compare(error, tolerance, signal, proved, certificate.admissible)
 
     # Theorem 7: the left side is the series on the raw model; both right sides are algebra.
     r = mix(policy, model.reward)
     utility = expect(case.series, r)
-    gap = value_gap(model, policy, gamma)
     first = case.wrongly(
         "no factor (I - gamma P)",
         lambda: best - expect(case.successor, gap.regret),

@@ -3,6 +3,7 @@
 import collections
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -79,11 +80,11 @@ def run(
     tallies = dict.fromkeys(named, Tally())
     features: collections.Counter[str] = collections.Counter()
     seconds = 0.0
+    progress("compiling", 0)
+    _compile([stream for part in parts for stream in part.streams])
     with jax.enable_x64(True):
         for part in parts:
             for stream in part.streams:
-                progress(f"compiling for {part.label}", part.start)
-                stream.compile()
                 began = time.perf_counter()
                 for chunk in stream.chunks(seed, 0, part.instances):
                     first = part.start + chunk.start
@@ -100,6 +101,14 @@ def run(
         caught = _try_wrong_variants(parts, seed)
     coverage = {name: count / total for name, count in sorted(features.items())}
     return Report(tallies, coverage, caught, int(seed), seconds, parts)
+
+
+def _compile(streams: list[Stream]) -> None:
+    if len(streams) == 1:  # A traceback into the user's claim is clearer from this thread.
+        streams[0].compile()
+        return
+    with ThreadPoolExecutor(jax.local_device_count() + 1) as pool:
+        list(pool.map(Stream.compile, dict.fromkeys(streams)))
 
 
 def _by_name(claims: Claim | Mapping[str, Claim] | None) -> dict[str, Claim]:

@@ -16,13 +16,16 @@ import psutil
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxgamma.batching import on_each_device, tile_width
+from jaxgamma.batching import on_cpu, on_each_device, tile_width
 from jaxgamma.model.mdp import MDP
 from jaxgamma.verification.check import Claim, Findings, SuiteClaim, judge
 from jaxgamma.verification.population import Population
 
 _TILES = 9  # In one call on one device, at least. It takes far longer than its dispatch.
 _COPIES = 12  # Arrays of a model's size that are alive at once, as XLA's memory analysis has it.
+# The program is long. It compiles a quarter sooner with less optimisation and runs no slower, and
+# its sums are too short to gain from YNNPACK.
+_CPU_COMPILER_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 class Chunk(NamedTuple):
@@ -93,7 +96,8 @@ class Stream:
     def compile(self) -> None:
         """Run the program on no instances."""
         starts = np.zeros(jax.local_device_count(), np.int64)
-        jax.block_until_ready(self._launch(starts, jax.random.key(0), 0, 0))
+        with jax.enable_x64(True):  # It is set for one thread at a time.
+            jax.block_until_ready(self._launch(starts, jax.random.key(0), 0, 0))
 
     def _static(self) -> "Stream":
         return dataclasses.replace(self, given=None)
@@ -172,4 +176,5 @@ def _program(stream: Stream) -> Any:
         needed = jnp.clip(rows * families + jnp.minimum(rest, families), 0, stream.tiles)
         return lax.fori_loop(0, needed, fill, empty)
 
-    return on_each_device(share, n_shared=4)
+    options = _CPU_COMPILER_OPTIONS if on_cpu() else None
+    return on_each_device(share, n_shared=4, compiler_options=options)

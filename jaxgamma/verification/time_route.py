@@ -29,7 +29,7 @@ def step_weights(model: MDP) -> Float[Array, "S A S"]:
 
 def expect(weights: Float[Array, "*rows S"], x: Float[Array, " S"]) -> Float[Array, "*rows"]:
     """Σ weights[..., t]·x[t]."""
-    return jnp.matmul(weights, x, precision="highest")
+    return (weights * jnp.expand_dims(x, range(weights.ndim - 1))).sum(-1)
 
 
 def mix(policy: Float[Array, "S A"], x: Float[Array, "S A *rest"]) -> Float[Array, "S *rest"]:

@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+import jaxgamma as jg
+from jaxgamma.io.archive import read_archive
+from jaxgamma.verification.check import Verdict
+from jaxgamma.verification.report import Tally
+from jaxgamma.verification.violations import recheck, save_violations
+
+
+def test_the_report_is_the_same_on_one_device_and_on_three(command):
+    line = "verify", "--instances", 5000, "--states", 3, "--actions", 2, "--seed", 7, "--json", "-"
+    one, three = (command(*line, JAX_NUM_CPU_DEVICES=n) for n in "13")
+    assert (one.returncode, three.returncode) == (0, 0)
+    assert "worst error/tolerance" in one.stderr
+    one, three = json.loads(one.stdout), json.loads(three.stdout)
+    assert one["claims"] == three["claims"]
+    assert (one["device"], three["device"]) == ("1 x cpu", "3 x cpu")
+    assert (one["format_version"], one["seed"], one["instances"]) == (1, 7, 5000)
+    assert one["instances_per_second"] > 0
+    assert "jax" in one["versions"]
+
+
+def test_named_models(command, tmp_path):
+    jg.save(tmp_path / "[red]steep.npz", jg.examples.slippery_cliff(1.9))
+    run = command("verify", "cliff", "slippery_cliff", "[red]steep.npz", "--instances", 3000, "--json", "r.json")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "1,000 of [red]steep.npz" in run.stdout
+    claims = json.loads((tmp_path / "r.json").read_text())["claims"]
+    assert [tally["held"] for tally in claims.values()] == [3000] * 4
+
+
+def test_a_violation_is_saved_with_all_that_reproduces_it(tmp_path):
+    report = jg.verify(lambda *_: jg.Check(1, 0), instances=9, n_states=3, n_actions=2)
+    stream = report._parts[0].streams[0]
+    object.__setattr__(stream, "claims", (("theorem-7", None),))
+    object.__setattr__(report, "claims", {"theorem-7": Tally(violated=1, worst_index=4)})
+    model, extras = read_archive(save_violations(report, tmp_path / "new")["theorem-7"])
+    assert (model.transition == report.instance(4)[0].transition).all()
+    assert extras["policy"].shape == (3, 2)
+    assert recheck(model, extras)[:2] == ("theorem-7", Verdict.HELD)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--instances", "0"], "--instances"),
+        (["--states", "many"], "--states"),
+        (["--sates", "3"], "--sates"),
+        (["--states", "1000000"], "GiB"),
+        (["clif\x1b[2J"], "clif\\x1b[2J is neither a file nor an example"),
+        (["cliff", "--states", "3"], "its own size"),
+        (["--json", "nowhere/report.json"], "nowhere"),
+    ],
+)
+def test_bad_input_gets_one_line(command, arguments, cause):
+    run = command("verify", *arguments)
+    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (2, "", 1)
+    assert cause in run.stderr

@@ -1,0 +1,44 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import jaxgamma as jg
+
+PACKAGE = Path(jg.__file__).parent
+ORDER = ["batching", "linalg", "model", "examples", "io", "solvers", "fitting", "verification", "plot", "cli", "__main__"]
+
+
+def imported(path):
+    """The parts of the package that a file imports."""
+    names = []
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+    return {name.split(".")[1] for name in names if name.startswith("jaxgamma.")} - {"__version__"}
+
+
+def test_each_part_imports_only_from_those_before_it():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        assert imported(path) <= set(ORDER[: ORDER.index(part) + 1]), path
+
+
+def test_the_time_route_shares_no_arithmetic_with_the_solvers():
+    assert imported(PACKAGE / "verification" / "time_route.py") == {"batching", "model"}
+
+
+def test_the_command_is_declared_without_jax_and_the_library_changes_no_setting():
+    code = """
+import sys, jaxgamma.cli
+assert "jax" not in sys.modules
+import jax
+before = dict(jax.config.values)
+from jaxgamma import *
+assert before.items() <= jax.config.values.items()
+jax.config.update("jax_num_cpu_devices", 3)  # This fails once a device has started.
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
