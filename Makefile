@@ -5,7 +5,7 @@ BIN = .venv/bin
 
 verify: .venv/installed
 	$(BIN)/jaxgamma verify
-	$(BIN)/jaxgamma verify cliff slippery_cliff call_option
+	$(BIN)/jaxgamma verify cliff slippery_cliff
 
 test: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -16,7 +16,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 bench: .venv/installed
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.solve
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import jaxgamma as jg
+from jaxgamma.devices import unoptimised
 
-# Nearly all of the suite's time is compilation. The command's tests, in processes of their own,
-# run fully optimised code.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+# Nearly all of the suite's time is compilation. `verify` sets its own level of optimisation, so
+# its tests also cover the kernels as users get them.
+os.environ["XLA_FLAGS"] = " ".join(f"--{k}={v}".lower() for k, v in unoptimised().items())
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
 

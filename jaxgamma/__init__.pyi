@@ -1,8 +1,8 @@
-from .batching import parallel as parallel
+from . import examples as examples
+from .devices import parallel as parallel
 from .io.files import load as load
 from .io.files import save as save
 from .io.gymnasium import from_gymnasium as from_gymnasium
-from . import examples as examples
 from .model.mdp import MDP as MDP
 from .model.mdp import markov_chain as markov_chain
 from .model.sampling import random_mdp as random_mdp

@@ -1,4 +1,4 @@
-"""Runs a single-instance function over batch axes, tiles and devices.
+"""Runs a single-instance function over batch axes and tiles.
 
 Small models are solved many at a time, in *tiles*. Inside a tile every array has one extra
 trailing axis, the *lanes* (`B` in shapes), so that the innermost loop of each kernel runs across
@@ -6,20 +6,16 @@ instances and vectorises. A number per instance, `[B]`, then broadcasts against 
 loop or a rare slow path is entered once a tile instead of once an instance.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 SMALL = 24
@@ -28,7 +24,6 @@ SMALL = 24
 _CPU_LANES = 64  # With 32 or fewer, LLVM unrolls the lane loop and vectorises the wrong axis.
 _CPU_TILE_ENTRIES = 2**19  # A tile of models with very many actions still has to fit in cache.
 _GPU_BYTES_PER_ENTRY = 512  # Leaves room for a few dozen float64 temporaries of a tile's size.
-_DEVICES = "devices"
 
 
 def on_cpu() -> bool:
@@ -61,6 +56,7 @@ def tiled(kernel: Callable[..., T], n_states: int, *args: Any) -> T:
     Under any depth of `jax.vmap`, the instances are regrouped into tiles. No derivative flows
     through. `kernel` must not close over traced values; jit it, and it is traced once a shape.
     """
+    tree: Any
     leaves, tree = jax.tree.flatten(lax.stop_gradient(args))
     entries = max(jnp.size(leaf) for leaf in leaves)
     width = tile_width(n_states, entries)
@@ -175,114 +171,3 @@ def when(needed: Bool[Array, " B"], slow: Callable[[], T], otherwise: T) -> T:
         return jax.tree.map(lambda new, old: jnp.where(needed, new, old), slow(), otherwise)
 
     return lax.cond(needed.any(), mend, lambda: _vary(otherwise, needed))
-
-
-def parallel(f: Callable[P, T]) -> Callable[P, T]:
-    """`f`, compiled, with its leading batch axis split over this machine's devices.
-
-    The batch is that of the first argument, and may have any length. Other arguments are split
-    too if they have that axis, and shared if not. `f` must treat instances independently, and
-    return arrays with the same leading axis.
-
-    JAX shows a CPU as one device. To use every core, call
-    `jax.config.update("jax_num_cpu_devices", cores)` before the first computation.
-
-    >>> models = jg.random_mdp(jax.random.key(0), 4, 2, batch=(101,))
-    >>> jg.parallel(jg.solve)(models).utility.shape
-    (101, 4)
-    """
-
-    @functools.wraps(f)
-    def split(*args: P.args, **kwargs: P.kwargs) -> T:
-        values = [*args, *kwargs.values()]
-        first = jax.tree.leaves(values[:1])
-        if not first or np.ndim(first[0]) == 0 or getattr(values[0], "batch_shape", None) == ():
-            raise ValueError("parallel needs a first argument with a leading batch axis.")
-        leaves, tree = jax.tree.flatten(values)
-        is_data = [isinstance(x, jax.Array | np.ndarray | float) for x in leaves]
-        data = [x if d else None for x, d in zip(leaves, is_data, strict=True)]
-        constants = tuple(None if d else x for x, d in zip(leaves, is_data, strict=True))
-        count = len(first[0])
-        placed = [_place(x, count) for x in data]
-        return _run_split(f, tree, constants, tuple(kwargs), count, placed)
-
-    return split
-
-
-def _mesh() -> Mesh:
-    return Mesh(jax.local_devices(), (_DEVICES,))
-
-
-def on_each_device(f: Callable[..., T], n_shared: int, **options: Any) -> Callable[..., T]:
-    """`f`, compiled, with its first argument and its results split along their leading axis."""
-    split = PartitionSpec(_DEVICES)
-    specs = (split, *[PartitionSpec()] * n_shared)
-    return jax.jit(jax.shard_map(f, mesh=_mesh(), in_specs=specs, out_specs=split, check_vma=False), **options)
-
-
-def _place(x: Any, count: int) -> Any:
-    """Hand each device its part of a concrete array before the compiled call begins."""
-    mesh = _mesh()
-    if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer) or mesh.size == 1:
-        return x
-    divides = x.shape[:1] == (count,) and count % mesh.size == 0
-    sharding = NamedSharding(mesh, PartitionSpec(_DEVICES) if divides else PartitionSpec())
-    # CPU devices share their memory, but only a NumPy view reaches them without a copy, and the
-    # copy would take longer than solving small models does.
-    viewable = on_cpu() and len(x.devices()) == 1 and isinstance(x.dtype, np.dtype)
-    return jax.device_put(np.asarray(x) if viewable and x.ndim else x, sharding)
-
-
-@functools.partial(jax.jit, static_argnums=range(5))
-def _run_split(
-    f: Callable[..., T],
-    tree: Any,
-    constants: tuple[Any, ...],
-    keywords: tuple[str, ...],
-    count: int,
-    data: list[Any],
-) -> T:
-    values = tree.unflatten([c if x is None else x for x, c in zip(data, constants, strict=True)])
-    n_args, mesh = len(values) - len(keywords), _mesh()
-
-    def call(values: list[Any]) -> T:
-        return f(*values[:n_args], **dict(zip(keywords, values[n_args:], strict=True)))
-
-    if mesh.size == 1 or count <= 1:
-        return call(values)
-
-    def has_axis(x: Any) -> bool:
-        return np.shape(x)[:1] == (count,)
-
-    share = -(-count // mesh.size)
-
-    def pad(x: Array) -> Array:
-        extra = share * mesh.size - count
-        return jnp.concatenate([x, x[np.zeros(extra, int)]]) if extra else x
-
-    def split_over(chosen: tuple[bool, ...]) -> T:
-        parts = [
-            jax.tree.map(lambda x, split=split: pad(x) if split and has_axis(x) else None, value)
-            for value, split in zip(values, chosen, strict=True)
-        ]
-
-        def on_device(parts: list[Any]) -> T:
-            out = call(jax.tree.map(lambda whole, x: whole if x is None else x, values, parts))
-            if any(np.shape(x)[:1] != (share,) for x in jax.tree.leaves(out)):
-                raise ValueError("parallel needs every result to keep the leading batch axis.")
-            return out
-
-        return jax.tree.map(lambda x: x[:count], on_each_device(on_device, 0)(parts))
-
-    # One policy for 8 models of 8 states looks like a batch. Splitting it breaks its shape, so
-    # the arguments that are shared are the fewest with which `f` can be traced.
-    options = [
-        (True, False) if any(map(has_axis, jax.tree.leaves(v))) else (False,) for v in values
-    ]
-    errors = []
-    for chosen in itertools.product((True,), *options[1:]):
-        try:
-            return split_over(chosen)
-        except (TypeError, ValueError) as error:
-            errors.append(error)
-    raise errors[0]

@@ -35,13 +35,20 @@ def utility(matrix, reward):
 
 class Exact:
     def __init__(self, mdp):
-        transition, self.reward = exact(np.array(mdp.transition, float)), exact(np.array(mdp.reward, float))
+        transition, self.reward = (
+            exact(np.array(mdp.transition, float)),
+            exact(np.array(mdp.reward, float)),
+        )
         discount = exact(np.array(mdp.discount, float)).reshape(*self.reward.shape, -1)
         self.available, self.states = np.array(mdp.available), np.arange(mdp.n_states)
         self.kernel = discount * transition
         for s in self.states:
             used = self.available[s]
-            if (self.kernel[s, used, s] == 1).all() and (transition[s, used, s] == 1).all() and not self.reward[s].any():
+            if (
+                (self.kernel[s, used, s] == 1).all()
+                and (transition[s, used, s] == 1).all()
+                and not self.reward[s].any()
+            ):
                 self.kernel[s] = Fraction(0)
 
     def policies(self):
@@ -56,12 +63,16 @@ class Exact:
     def solve(self):
         """The status's name, the optimal utility, and whether the model is admissible."""
         inverses = {p: inverse(self.matrix(p)) for p in self.policies()}
-        found = [s @ self.reward[self.states, list(p)] for p, s in inverses.items() if s is not None]
+        found = [
+            s @ self.reward[self.states, list(p)] for p, s in inverses.items() if s is not None
+        ]
         if not found:
             return "DIVERGENT", None, False
         best = np.max(found, axis=0)
         improvable = ((self.reward + self.kernel @ best > best[:, None]) & self.available).any()
-        return ("UNBOUNDED", None, False) if improvable else ("OK", best, len(found) == len(inverses))
+        return (
+            ("UNBOUNDED", None, False) if improvable else ("OK", best, len(found) == len(inverses))
+        )
 
 
 def degenerate(seed, count, n_states=4, n_actions=2):
@@ -73,7 +84,12 @@ def degenerate(seed, count, n_states=4, n_actions=2):
     discount[::4] = np.minimum(2 * discount[::4], 1)
     available = rng.random(pairs) < 0.85
     available[..., -1] |= ~available.any(-1)
-    return share * first + (1 - share) * second, rng.choice([-2.0, -1, 0, 0, 1], pairs), discount, available
+    return (
+        share * first + (1 - share) * second,
+        rng.choice([-2.0, -1, 0, 0, 1], pairs),
+        discount,
+        available,
+    )
 
 
 def as_floats(values):
@@ -87,4 +103,9 @@ def pad_states(arrays, size):
     rows = ((0, 0), (0, extra), (0, 0))
     transition = np.pad(transition, (*rows, (0, extra)))
     transition[:, n:, :, n:] = np.eye(extra)[:, None]
-    return transition, np.pad(reward, rows), np.pad(discount, rows), np.pad(available, rows, constant_values=True)
+    return (
+        transition,
+        np.pad(reward, rows),
+        np.pad(discount, rows),
+        np.pad(available, rows, constant_values=True),
+    )

@@ -6,7 +6,20 @@ from pathlib import Path
 import jaxgamma as jg
 
 PACKAGE = Path(jg.__file__).parent
-ORDER = ["batching", "linalg", "model", "examples", "io", "solvers", "fitting", "verification", "plot", "cli", "__main__"]
+ORDER = [
+    "batching",
+    "devices",
+    "linalg",
+    "model",
+    "examples",
+    "io",
+    "solvers",
+    "fitting",
+    "verification",
+    "plot",
+    "cli",
+    "__main__",
+]
 
 
 def imported(path):

@@ -7,7 +7,7 @@ import platformdirs
 
 
 def start_jax() -> None:
-    """Float64, one CPU device a core, and compiled programs kept on disk. The user's settings win."""
+    """Float64, a CPU device a core, and compiled programs kept on disk, unless set otherwise."""
     jax.config.update("jax_enable_x64", True)
     chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "host_platform_device_count" in os.environ.get(
         "XLA_FLAGS", ""

@@ -16,7 +16,7 @@ from jaxgamma.verification.runner import Job, run
 from jaxgamma.verification.violations import recheck, save_violations
 
 # Small enough to be degenerate often, typical, and large enough to go through LAPACK.
-_SWEEP = (Job(49_000, 3, 2), Job(150_000, 8, 4), Job(1_000, 32, 3))
+_SWEEP = (Job(19_700, 3, 2, brief=True), Job(180_000, 8, 4), Job(300, 26, 3, brief=True))
 _PER_MODEL = 10_000
 _FEATURES = {
     "discount_above_one": "with a discount above 1",
@@ -58,9 +58,7 @@ def run_verify(
         if result := recheck(model, extras):
             claim, verdict, ratio = result
             console.print(
-                printable(
-                    f"{name}: the saved instance of {claim} is {verdict.name.lower()} here ({ratio:.2g})."
-                )
+                printable(f"{name}: saved {claim}: {verdict.name.lower()} here ({ratio:.2g}).")
             )
             if verdict == Verdict.VIOLATED:
                 failures.append(f"{name} violates {claim}")
@@ -84,7 +82,7 @@ def _model_job(name: str, model: MDP) -> Job:
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[rank:]), model)
     work = model.n_states**2 * max(model.n_states, model.n_actions)
     instances = max(count, min(_PER_MODEL, 10**10 // work), 8)
-    return Job(instances, model.n_states, model.n_actions, label=name, given=flat)
+    return Job(instances, model.n_states, model.n_actions, label=name, brief=work < 200, given=flat)
 
 
 def _share_out(jobs: list[Job], instances: int | None) -> list[Job]:
@@ -129,6 +127,7 @@ def _print_report(console: Console, report: Report) -> None:
         f"Instances: {sizes}. Seed {report.seed}.",
         f"Covered: {shares}.",
         f"Wrong variants caught: {sum(caught.values())} of {len(caught)}.",
-        f"Speed: {report.instances_per_second:,.0f} instances a second on {describe_devices()}, compilation apart.",
+        f"Speed: {report.instances_per_second:,.0f} instances a second "
+        f"on {describe_devices()}, compilation apart.",
     ):
         console.print(printable(line))

@@ -38,7 +38,8 @@ def read_archive(path: PathLike, discount: Any = None) -> tuple[MDP, dict[str, n
     version = arrays.pop("format_version", None)
     if version is not None and version.tolist() != FORMAT_VERSION:
         raise ValueError(
-            f"it has format version {version}, and this jaxgamma reads {FORMAT_VERSION}. Upgrade jaxgamma."
+            f"it has format version {version}, and this jaxgamma reads {FORMAT_VERSION}. "
+            "Upgrade jaxgamma."
         )
     if discount is not None:
         arrays["discount"] = discount

@@ -62,7 +62,7 @@ def fit_policy(mdp: MDP, policy: Any, name: str = "policy", steps: int = 0) -> t
 
 
 def follow(mdp: MDP, policy: Policy) -> Chain:
-    """Mix K = Γ·T, and R, by the policy. (Mixing Γ and T apart is wrong unless it is deterministic.)"""
+    """Mix K = Γ·T, and R, by the policy. Mixing Γ and T apart would be wrong."""
     valid = is_valid(mdp)
     reward = jnp.where(valid, mdp.reward, 0)
     if is_deterministic(policy):

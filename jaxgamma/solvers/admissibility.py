@@ -57,7 +57,7 @@ class _Pass(NamedTuple):
     certificate: Certificate
     paid: Float[Array, "S B"]
     running: Bool[Array, " B"]
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
 
 
 @jax.jit
@@ -74,7 +74,7 @@ def _kernel(mdp: MDP) -> tuple[Certificate, Float[Array, "S B"]]:
         new = Certificate(ok & (ratio < 1), weights, found.policy), paid
         kept = jax.tree.map(lambda x, old: jnp.where(last.running, x, old), new, last[:2])
         proved = ratio * (1 + problem.rounding) < 1
-        return _Pass(*kept, ok & ~proved & (last.count + 1 < _PASSES), last.count + 1)
+        return _Pass(kept[0], kept[1], ok & ~proved & (last.steps + 1 < _PASSES), last.steps + 1)
 
     start = Certificate(
         jnp.zeros_like(problem.valid), ones, greedy(problem, guess_utility(problem))

@@ -54,7 +54,9 @@ def optimizing_mdp(mdp: MDP, gamma: Any, *, solution: Solution | None = None) ->
 
 def _fit_solution(mdp: MDP, solution: Solution | None) -> Solution | None:
     if solution is not None and solution.q.shape != mdp.reward.shape:
-        raise ValueError(f"solution is of a model of shape {solution.q.shape}, not {mdp.reward.shape}.")
+        raise ValueError(
+            f"solution is of a model of shape {solution.q.shape}, not {mdp.reward.shape}."
+        )
     return solution
 
 
@@ -96,11 +98,15 @@ def value_gap(mdp: MDP, policy: Any, gamma: Any, *, solution: Solution | None = 
     >>> print(gap.utility.round(1), gap.predicted_utility.round(1))
     [100.  80.  70.] [100.  80.  70.]
     """
-    return _value_gap(mdp, _fit_gamma(mdp, gamma), _fit_solution(mdp, solution), *fit_policy(mdp, policy))
+    return _value_gap(
+        mdp, _fit_gamma(mdp, gamma), _fit_solution(mdp, solution), *fit_policy(mdp, policy)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def _value_gap(mdp: MDP, gamma: Array, solution: Solution | None, policy: Policy, shared: bool) -> Gap:
+def _value_gap(
+    mdp: MDP, gamma: Array, solution: Solution | None, policy: Policy, shared: bool
+) -> Gap:
     def one(mdp: MDP, gamma: Array, solution: Solution | None, policy: Policy) -> Gap:
         ordinary, best_utility = _ordinary(mdp, gamma, solution)
         chain, plain = follow(mdp, policy), follow(ordinary, policy)
@@ -117,4 +123,12 @@ def _value_gap(mdp: MDP, gamma: Array, solution: Solution | None, policy: Policy
         undefined = no_utility, no_value, no_regret, no_loss
         return Gap(*(jnp.where(no, jnp.nan, x) for x, no in zip(found, undefined, strict=True)))
 
-    return over_batch(one, len(mdp.batch_shape), mdp, gamma, solution, policy, shared=(False, False, False, shared))
+    return over_batch(
+        one,
+        len(mdp.batch_shape),
+        mdp,
+        gamma,
+        solution,
+        policy,
+        shared=(False, False, False, shared),
+    )

@@ -29,7 +29,7 @@ _SHIFT = 4 * SINGULAR  # K is divided by this many eps more than λ, so that its
 def spectral_radius(mdp: MDP, policy: Any = None) -> Float[Array, "..."]:
     """The long-run discount ρ(M) of a policy or, without one, the largest over all policies.
 
-    A policy's utility exists in every state iff ρ < 1. Terminal states count as ends. The result
+    A policy's utility exists in every state iff ρ < 1. Terminal states steps as ends. The result
     is NaN for an invalid model or a policy with an impossible action.
 
     >>> print(f"{jg.spectral_radius(jg.examples.slippery_cliff(discount=1.9)):.4f}")
@@ -78,7 +78,7 @@ class _State(NamedTuple):
     policy: Int[Array, "S B"]
     tight: Bool[Array, " B"]
     running: Bool[Array, " B"]
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
 
 
 def _noda(problem: Problem) -> tuple[Float[Array, " B"], Int[Array, "S B"]]:
@@ -86,7 +86,7 @@ def _noda(problem: Problem) -> tuple[Float[Array, " B"], Int[Array, "S B"]]:
     problem, eps = problem.paying(1.0), jnp.finfo(ones.dtype).eps
     tolerance = 4 * (eps + jnp.sqrt(problem.rounding * eps))  # Roundings add like a random walk.
 
-    def measure(matrix: Matrix, running: Array, count: Array) -> _State:
+    def measure(matrix: Matrix, running: Array, steps: Array) -> _State:
         def heaviest(states: Array) -> tuple[Array, Array]:
             return best(
                 problem.paying(0.0)._replace(matrix=matrix).backup(states.astype(ones.dtype))
@@ -104,8 +104,8 @@ def _noda(problem: Problem) -> tuple[Float[Array, " B"], Int[Array, "S B"]]:
         core, policy, _ = repeat(lambda s: s[2], prune, (sums >= floor, first_choice, running))
         tight = some(core)
         policy = jnp.where(tight, policy, first_choice)
-        running = running & ~tight & (count < 5 * step_limit(len(ones)))
-        return _State(matrix, radius, policy, tight, running, count + 1)
+        running = running & ~tight & (steps < 5 * step_limit(len(ones)))
+        return _State(matrix, radius, policy, tight, running, steps + 1)
 
     def rescale(state: _State) -> _State:
         shrink = jnp.broadcast_to(1 / (state.radius * (1 + _SHIFT * eps)), problem.reward.shape)
@@ -114,7 +114,7 @@ def _noda(problem: Problem) -> tuple[Float[Array, " B"], Int[Array, "S B"]]:
         moved = found.status == Status.OK
         horizon = jnp.where(moved, found.series.total, 1)
         rows = jnp.broadcast_to(1 / horizon[:, None], shrink.shape)
-        new = measure(state.matrix.scale(rows, horizon), moved, state.count)
+        new = measure(state.matrix.scale(rows, horizon), moved, state.steps)
         radius, policy, tight = jax.tree.map(
             lambda x, old: jnp.where(moved, x, old), new[1:4], state[1:4]
         )

@@ -66,7 +66,7 @@ def _either_side(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array
         return family == _EVERY.index(name)
 
     base = jnp.array([FAMILIES.index(_FURTHER.get(name, name)) for name in _EVERY])[family]
-    keys, pairs = jax.random.split(key, 3), (n_states, n_actions)
+    keys = jax.random.split(key, 3)
     transition, reward, contraction, log_weights = draw(keys[0], n_states, n_actions, base, float)
     level, side, depth = uniform(keys[1], (3,), float)
     noise = jnp.exp(0.4 * normal(keys[2], (n_states, n_actions + 1), float))

@@ -46,8 +46,8 @@ class Tally:
         bins = np.searchsorted(HISTOGRAM_EDGES[1:-1], compared)
         histogram = np.bincount(bins, minlength=len(HISTOGRAM_EDGES) - 1)
         index = int(np.nanargmax(ratio))
-        return cls(
-            *counts[:4],
+        return dataclasses.replace(
+            cls(*counts),
             worst=float(ratio[index]),
             worst_index=start + index,
             histogram=tuple(histogram.tolist()),

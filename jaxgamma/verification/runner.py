@@ -28,6 +28,7 @@ class Job(NamedTuple):
     n_actions: int
     models: Sampler | None = None
     label: str | None = None
+    brief: bool = False
     given: MDP | None = None
     """A batch of models to go through in turn, in place of random ones."""
 
@@ -139,7 +140,9 @@ def _plan(claims: dict[str, Claim], jobs: Sequence[Job]) -> tuple[Part, ...]:
         else:
             raise ValueError("models must be a function (key, n_states, n_actions) -> model.")
         streams = tuple(
-            Stream(group, population, *size, job.given) for group, population in groups if group
+            Stream(group, population, *size, job.brief, job.given)
+            for group, population in groups
+            if group
         )
         streams[0].check_memory()
         parts.append(
@@ -156,7 +159,7 @@ def _try_wrong_variants(parts: Sequence[Part], seed: int) -> dict[str, bool]:
     """
     own = parts[0].streams[0]
     claims = tuple(item for item in own.claims if isinstance(item[1], SuiteClaim))
-    small = Stream(claims, EITHER_SIDE, *_VARIANT_SIZE)
+    small = Stream(claims, EITHER_SIDE, *_VARIANT_SIZE, brief=True)
 
     def catches(stream: Stream, row: int, variant: int, sample: int) -> bool:
         chunks = (

@@ -16,7 +16,8 @@ import psutil
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxgamma.batching import on_cpu, on_each_device, tile_width
+from jaxgamma.batching import on_cpu, tile_width
+from jaxgamma.devices import CPU_OPTIONS, on_each_device, unoptimised
 from jaxgamma.model.mdp import MDP
 from jaxgamma.verification.check import Claim, Findings, SuiteClaim, judge
 from jaxgamma.verification.population import Population
@@ -25,7 +26,10 @@ _TILES = 9  # In one call on one device, at least. It takes far longer than its 
 _COPIES = 12  # Arrays of a model's size that are alive at once, as XLA's memory analysis has it.
 # The program is long. It compiles a quarter sooner with less optimisation and runs no slower, and
 # its sums are too short to gain from YNNPACK.
-_CPU_COMPILER_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_experimental_ynn_fusion_type": ""}
+_CPU_COMPILER_OPTIONS = CPU_OPTIONS | {
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
 
 
 class Chunk(NamedTuple):
@@ -45,6 +49,8 @@ class Stream:
     population: Population
     n_states: int
     n_actions: int
+    brief: bool = False
+    """Whether compiling would take longer than running, so that speed is not worth waiting for."""
     given: MDP | None = dataclasses.field(default=None, compare=False)
     """A batch to cycle through. It is data, so models of one size share a compiled program."""
 
@@ -176,5 +182,5 @@ def _program(stream: Stream) -> Any:
         needed = jnp.clip(rows * families + jnp.minimum(rest, families), 0, stream.tiles)
         return lax.fori_loop(0, needed, fill, empty)
 
-    options = _CPU_COMPILER_OPTIONS if on_cpu() else None
-    return on_each_device(share, n_shared=4, compiler_options=options)
+    options = _CPU_COMPILER_OPTIONS | (unoptimised() if stream.brief else {})
+    return on_each_device(share, n_shared=4, compiler_options=options if on_cpu() else None)

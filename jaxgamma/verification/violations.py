@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgamma.io.archive import write_archive
@@ -33,5 +34,7 @@ def recheck(model: MDP, extras: dict[str, np.ndarray]) -> tuple[str, Verdict, fl
     name = str(extras.get("claim"))
     if name not in paper_claims or "key" not in extras:
         return None
-    verdict, ratio = judge(name, paper_claims[name](model, jax.random.wrap_key_data(extras["key"])))
+    verdict, ratio = judge(
+        name, paper_claims[name](model, jax.random.wrap_key_data(jnp.asarray(extras["key"])))
+    )
     return name, Verdict(int(verdict)), float(ratio)

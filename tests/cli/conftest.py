@@ -13,8 +13,10 @@ def compiled(tmp_path_factory):
 @pytest.fixture
 def command(tmp_path, compiled):
     def run(*arguments, **variables):
-        env = os.environ | {"XLA_FLAGS": "", "JAX_COMPILATION_CACHE_DIR": str(compiled)} | variables
+        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(compiled)} | variables
         line = [sys.executable, "-m", "jaxgamma", *map(str, arguments)]
-        return subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200)
+        return subprocess.run(
+            line, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200
+        )
 
     return run

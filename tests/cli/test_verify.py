@@ -24,7 +24,16 @@ def test_the_report_is_the_same_on_one_device_and_on_three(command):
 
 def test_named_models(command, tmp_path):
     jg.save(tmp_path / "[red]steep.npz", jg.examples.slippery_cliff(1.9))
-    run = command("verify", "cliff", "slippery_cliff", "[red]steep.npz", "--instances", 3000, "--json", "r.json")
+    run = command(
+        "verify",
+        "cliff",
+        "slippery_cliff",
+        "[red]steep.npz",
+        "--instances",
+        3000,
+        "--json",
+        "r.json",
+    )
     assert run.returncode == 0, run.stdout + run.stderr
     assert "1,000 of [red]steep.npz" in run.stdout
     claims = json.loads((tmp_path / "r.json").read_text())["claims"]

@@ -7,18 +7,29 @@ import jaxgamma as jg
 
 @pytest.mark.parametrize(
     ("name", "undiscounted", "discounted"),
-    [("FrozenLake-v1", 14 / 17, 0.0688909049), ("CliffWalking-v1", -13, -7.4581341717), ("Taxi", 7.93, -1.2633230990)],
+    [
+        ("FrozenLake-v1", 14 / 17, 0.0688909049),
+        ("CliffWalking-v1", -13, -7.4581341717),
+        ("Taxi", 7.93, -1.2633230990),
+    ],
 )
 def test_optimal_utility_from_the_start(name, undiscounted, discounted):
-    env = gymnasium.make(name if "-" in name else max(n for n in gymnasium.registry if n.startswith(name)))
+    env = gymnasium.make(
+        name if "-" in name else max(n for n in gymnasium.registry if n.startswith(name))
+    )
     for gamma, expected in ((1, undiscounted), (0.9, discounted)):
         mdp = jg.from_gymnasium(env, gamma)
         assert mdp.n_states == env.observation_space.n
-        assert_allclose(jg.solve(mdp).utility @ env.unwrapped.initial_state_distrib, expected, atol=1e-9)
+        assert_allclose(
+            jg.solve(mdp).utility @ env.unwrapped.initial_state_distrib, expected, atol=1e-9
+        )
 
 
 def test_a_next_state_listed_twice():
-    table = {0: {0: [(0.25, 0, -8, False), (0.25, 0, 0, True), (0.5, 1, 2, False)]}, 1: {0: [(1, 1, 0, True)]}}
+    table = {
+        0: {0: [(0.25, 0, -8, False), (0.25, 0, 0, True), (0.5, 1, 2, False)]},
+        1: {0: [(1, 1, 0, True)]},
+    }
     mdp = jg.from_gymnasium(table, 0.9)
     assert_allclose(mdp.transition[0, 0], [0.5, 0.5])
     assert_allclose(mdp.reward[0, 0], -1)

@@ -21,8 +21,14 @@ def edited(array, index, value):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((edited(HALVES, (1, 0, 1), 0.4), 0, 0.9), r"transition\[state=1, action=0\] sums to 0.9, not 1"),
-        ((edited(HALVES, (0, 1), [1.5, -0.5]), 0, 0.9), r"state=0, action=1, next_state=1\] is -0.5"),
+        (
+            (edited(HALVES, (1, 0, 1), 0.4), 0, 0.9),
+            r"transition\[state=1, action=0\] sums to 0.9, not 1",
+        ),
+        (
+            (edited(HALVES, (0, 1), [1.5, -0.5]), 0, 0.9),
+            r"state=0, action=1, next_state=1\] is -0.5",
+        ),
         ((HALVES, [[0, 0], [0, np.nan]], 0.9), r"reward\[state=1, action=1\] is nan"),
         ((HALVES, np.inf, 0.9), r"reward\[state=0, action=0\] is inf"),
         ((HALVES, 0, [0.9, -0.1]), r"discount\[state=1, action=0\] is -0.1"),
@@ -44,7 +50,7 @@ def test_errors_name_the_place_and_the_cause(arguments, message):
 
 def test_names():
     with pytest.raises(ValueError, match=r"state='b', action='go'"):
-        jg.MDP(HALVES, 0, [[0, 0], [0, -1]], states="a b".split(), actions=["wait", "go"])
+        jg.MDP(HALVES, 0, [[0, 0], [0, -1]], states=["a", "b"], actions=["wait", "go"])
     with pytest.raises(ValueError, match="'a' 2 times"):
         jg.MDP(HALVES, 0, 0.9, states=["a", "a"])
 
@@ -57,7 +63,9 @@ def test_rounding_is_forgiven():
 
 
 def test_rewards_and_discounts_by_next_state():
-    mdp = jg.MDP(edited(HALVES, (0, 0), [1, 0]), edited(HALVES * [4, 8], (0, 0, 1), -np.inf), [[[0.5, 0.25]]])
+    mdp = jg.MDP(
+        edited(HALVES, (0, 0), [1, 0]), edited(HALVES * [4, 8], (0, 0, 1), -np.inf), [[[0.5, 0.25]]]
+    )
     assert_array_equal(mdp.reward, [[2, 3], [3, 3]])
     assert_array_equal(mdp.discount, np.broadcast_to([0.5, 0.25], (2, 2, 2)))
     assert mdp.available.all()
@@ -96,13 +104,30 @@ def test_a_batch_is_a_sequence():
 
 
 def test_narrowing_to_float32_warns_once():
-    code = "import jaxgamma as jg\nfor g in (0.9, 0.9999, 0.99999): print(g, flush=True); jg.markov_chain([[1.0]], 1, g)"
-    run = subprocess.run([sys.executable, "-W", "always", "-c", code], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True)
+    code = """
+import jaxgamma as jg
+for gamma in (0.9, 0.9999, 0.99999):
+    print(gamma, flush=True)
+    jg.markov_chain([[1.0]], 1, gamma)
+"""
+    run = subprocess.run(
+        [sys.executable, "-W", "always", "-c", code],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=True,
+    )
     assert run.stdout.count("narrowed") == 1
-    assert run.stdout.index("0.9999") < run.stdout.index("jax_enable_x64") < run.stdout.index("0.99999")
+    assert (
+        run.stdout.index("0.9999")
+        < run.stdout.index("jax_enable_x64")
+        < run.stdout.index("0.99999")
+    )
 
 
-@pytest.mark.parametrize(("family", "successors"), [("dense", 5), ("sparse", 2), ("deterministic", 1)])
+@pytest.mark.parametrize(
+    ("family", "successors"), [("dense", 5), ("sparse", 2), ("deterministic", 1)]
+)
 def test_random_models(family, successors):
     def radii(mdp):
         return abs(np.linalg.eigvals((mdp.discount[..., None] * mdp.transition)[:, :, 1])).max(-1)
@@ -111,4 +136,6 @@ def test_random_models(family, successors):
     assert ((mdp.transition > 0).sum(-1) == successors).all()
     assert (mdp.discount > 1).any((1, 2)).mean() > 0.5
     assert radii(mdp).max() < 1
-    assert_allclose(radii(jg.random_mdp(jax.random.key(0), 5, 2, batch=(50,), family=family, radius=1.5)), 1.5)
+    assert_allclose(
+        radii(jg.random_mdp(jax.random.key(0), 5, 2, batch=(50,), family=family, radius=1.5)), 1.5
+    )

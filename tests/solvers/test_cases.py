@@ -37,7 +37,9 @@ def test_a_prefix_is_followed_in_order():
 @pytest.mark.parametrize("gamma", [0.0, 0.3, 0.9, 0.999])
 def test_the_optimizing_mdp_reverses_the_cliff(gamma):
     gap = jg.value_gap(jg.examples.cliff(), STAY, gamma)
-    assert_allclose(gap.value[1:], [(70 - 80 * gamma) / (1 - gamma), (60 - 70 * gamma) / (1 - gamma)])
+    assert_allclose(
+        gap.value[1:], [(70 - 80 * gamma) / (1 - gamma), (60 - 70 * gamma) / (1 - gamma)]
+    )
     assert gap.value[1] > gap.value[2]
     assert_allclose(gap.predicted_utility, [100, 0, 50], atol=1e-9)
 
@@ -78,7 +80,9 @@ def test_ties_end_at_once():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_ties_that_only_rounding_breaks_do_not_cycle(dtype):
-    models = jg.random_mdp(jax.random.key(1), 12, 3, batch=(500,), family="sparse", discount=0.999, dtype=dtype)
+    models = jg.random_mdp(
+        jax.random.key(1), 12, 3, batch=(500,), family="sparse", discount=0.999, dtype=dtype
+    )
     found = jg.solve(models.replace(reward=1.0))
     assert (found.status == jg.Status.OK).all()
     assert_allclose(found.utility, 1000, rtol=3000 * np.finfo(dtype).eps)
@@ -108,7 +112,9 @@ def test_zero_times_minus_infinity():
     def utility(reward, policy):
         return jg.evaluate(jg.MDP(np.ones((1, 2, 1)), reward, 0.5), policy)[0]
 
-    value, slopes = jax.value_and_grad(utility, (0, 1))(jnp.array([[1, -jnp.inf]]), jnp.array([[1.0, 0]]))
+    value, slopes = jax.value_and_grad(utility, (0, 1))(
+        jnp.array([[1, -jnp.inf]]), jnp.array([[1.0, 0]])
+    )
     assert value == 2
     assert_allclose(slopes[0], [[2, 0]])
     assert np.isfinite(slopes[1]).all()
@@ -136,7 +142,11 @@ def corridor(length, discount, goal=1.0):
     """Action 0 idles, action 1 advances; the last state is terminal."""
     onward = np.eye(length)[np.minimum(np.arange(length) + 1, length - 1)]
     reward, discounts = np.zeros((length, 2)), np.full((length, 2), float(discount))
-    reward[-2, 1], discounts[:, 0], discounts[-1] = goal, min(discount, 1) if discount <= 1 else 0.5, 1
+    reward[-2, 1], discounts[:, 0], discounts[-1] = (
+        goal,
+        min(discount, 1) if discount <= 1 else 0.5,
+        1,
+    )
     return jg.MDP(np.stack([np.eye(length), onward], 1), reward, discounts)
 
 
@@ -165,7 +175,9 @@ def test_a_huge_horizon_is_not_divergence():
     assert found.utility[0] == 2.0**198
     assert found.error_bound < 1e-10 * 2.0**198
     assert certificate.admissible
-    assert (jg.q_values(mdp.replace(reward=0.0), certificate.weights).max(1) < certificate.weights).all()
+    assert (
+        jg.q_values(mdp.replace(reward=0.0), certificate.weights).max(1) < certificate.weights
+    ).all()
     assert jg.spectral_radius(mdp, np.ones(200, int)) == 0
     assert not jg.certify(mdp.replace(discount=mdp.discount.at[0, 0].set(1))).admissible
 
@@ -180,7 +192,9 @@ def test_overflow_is_invalid_and_spoils_only_the_states_it_reaches():
 
 def test_divergence_is_seen_through_underflow():
     mdp = corridor(200, 1e-5)
-    assert np.isnan(jg.evaluate(mdp.replace(discount=mdp.discount.at[-1].set(2)), np.ones(200, int))).all()
+    assert np.isnan(
+        jg.evaluate(mdp.replace(discount=mdp.discount.at[-1].set(2)), np.ones(200, int))
+    ).all()
 
 
 @pytest.mark.parametrize("size", [12, 35])

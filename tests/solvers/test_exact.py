@@ -11,7 +11,9 @@ from tests import oracle
 
 COUNT = 300
 ARRAYS = oracle.degenerate(0, COUNT)
-KERNELS = pytest.mark.parametrize(("size", "dtype"), [(4, np.float64), (4, np.float32), (35, np.float64)])
+KERNELS = pytest.mark.parametrize(
+    ("size", "dtype"), [(4, np.float64), (4, np.float32), (35, np.float64)]
+)
 
 
 @functools.cache
@@ -52,12 +54,16 @@ def test_solve(size, dtype):
 def test_evaluate_and_successor_are_nan_exactly_where_the_series_diverges(size, dtype):
     mdp = build(size, dtype)
     policy = np.argmax(mdp.available * np.random.default_rng(1).uniform(1, 2, mdp.reward.shape), -1)
-    expected = np.array([oracle.as_floats(m.utility(p[:4])) for m, p in zip(truths()[0], policy, strict=True)])
+    expected = np.array(
+        [oracle.as_floats(m.utility(p[:4])) for m, p in zip(truths()[0], policy, strict=True)]
+    )
     assert (np.isnan(expected).any(1) & ~np.isnan(expected).all(1)).sum() > 10
     close = {"rtol": 200 * np.finfo(dtype).eps, "atol": 200 * np.finfo(dtype).eps}
     np.testing.assert_allclose(jg.evaluate(mdp, policy)[:, :4], expected, **close)
     paid = np.take_along_axis(np.array(mdp.reward), policy[..., None], -1)
-    np.testing.assert_allclose((np.array(jg.successor(mdp, policy)) @ paid)[:, :4, 0], expected, **close)
+    np.testing.assert_allclose(
+        (np.array(jg.successor(mdp, policy)) @ paid)[:, :4, 0], expected, **close
+    )
 
 
 def test_a_stochastic_policy_mixes_discount_and_transition_together():
@@ -92,9 +98,13 @@ def test_spectral_radius(size, dtype):
     slack = 100 * float(np.finfo(dtype).eps)
     for i, model in enumerate(truths()[0][:100]):
         for radius, policies in ((one[i], [policy[i, :4]]), (largest[i], list(model.policies()))):
-            above, below = (oracle.Fraction(float(radius) * (1 + s * slack) + 1e-30) for s in (1, -1))
+            above, below = (
+                oracle.Fraction(float(radius) * (1 + s * slack) + 1e-30) for s in (1, -1)
+            )
             assert all(oracle.inverse(model.matrix(p) / above) is not None for p in policies)
-            assert radius == 0 or any(oracle.inverse(model.matrix(p) / below) is None for p in policies)
+            assert radius == 0 or any(
+                oracle.inverse(model.matrix(p) / below) is None for p in policies
+            )
     assert np.isfinite(largest).all()
 
 
@@ -107,7 +117,9 @@ def test_large_models_agree_with_numpy(family):
     paid = np.take_along_axis(reward, found.policy[..., None], 2)
     utility = np.linalg.solve(np.eye(35) - matrix, paid)[..., 0]
     np.testing.assert_allclose(found.utility, utility, atol=1e-10)
-    np.testing.assert_allclose(found.q, reward + np.einsum("nsat,nt->nsa", kernel, utility), atol=1e-10)
+    np.testing.assert_allclose(
+        found.q, reward + np.einsum("nsat,nt->nsa", kernel, utility), atol=1e-10
+    )
     np.testing.assert_allclose(found.q.max(-1), utility, atol=1e-10)
     radius = abs(np.linalg.eigvals(matrix)).max(-1)
     np.testing.assert_allclose(jg.spectral_radius(mdp, found.policy), radius, rtol=1e-11)

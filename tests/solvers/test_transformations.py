@@ -43,7 +43,7 @@ def moved(x, poison):
     """The models, with T, R and Γ all depending on x, and the last model spoiled."""
     m = models()
     transition = m.transition + 0.1 * x * (m.transition[..., ::-1] - m.transition)
-    discount = (m.discount * (1 + 0.05 * x)).at[3].multiply(poison)
+    discount = (m.discount * (1 + 0.05 * x)).at[3].add(poison)
     return jg.MDP(transition, m.reward + x * m.reward[..., ::-1], discount)
 
 
@@ -55,14 +55,16 @@ def test_derivatives_match_differences_and_ignore_a_bad_neighbour(solver):
     # One program holds both modes and both orders.
     @jax.jit
     def derivatives(x, poison):
-        (value, reverse), (forward, second) = jax.jvp(lambda x: jax.value_and_grad(loss)(x, poison), (x,), (1.0,))
+        (value, reverse), (forward, second) = jax.jvp(
+            lambda x: jax.value_and_grad(loss)(x, poison), (x,), (1.0,)
+        )
         return value, reverse, forward, second
 
     step = 1e-5
-    below, here, above = (np.array(derivatives(0.3 + d, 1.0)) for d in (-step, 0, step))
+    below, here, above = (np.array(derivatives(0.3 + d, 0.0)) for d in (-step, 0, step))
     assert_allclose(here[1:3], (above[0] - below[0]) / (2 * step), rtol=1e-7)
     assert_allclose(here[3], (above[1] - below[1]) / (2 * step), rtol=1e-6)
-    for poison in (np.nan, np.inf, -1.0, 50.0, 1e200):
+    for poison in (np.nan, np.inf, -9.0, 50.0, 1e200):
         assert_allclose(derivatives(0.3, poison), here, rtol=1e-13)
 
 
@@ -76,7 +78,9 @@ def test_reverse_over_reverse():
 @each_solver
 def test_nested_vmap_inside_shard_map_matches_the_batched_call(solver):
     spec, mesh = PartitionSpec("x"), Mesh(jax.devices(), ("x",))
-    mapped = jax.jit(jax.shard_map(jax.vmap(jax.vmap(solver)), mesh=mesh, in_specs=spec, out_specs=spec))
+    mapped = jax.jit(
+        jax.shard_map(jax.vmap(jax.vmap(solver)), mesh=mesh, in_specs=spec, out_specs=spec)
+    )
     nested = jax.tree.map(lambda x: x.reshape(2, 2, *x.shape[1:]), models())
     expected = solver(models())
     assert_allclose(mapped(nested).reshape(expected.shape), expected, rtol=1e-12)
@@ -129,7 +133,9 @@ def equations(jaxpr):
 
 
 def abstract(n_states, dtype=jnp.float32):
-    return jax.eval_shape(lambda: jg.random_mdp(jax.random.key(0), n_states, 2, batch=(5,), dtype=dtype))
+    return jax.eval_shape(
+        lambda: jg.random_mdp(jax.random.key(0), n_states, 2, batch=(5,), dtype=dtype)
+    )
 
 
 @pytest.fixture
@@ -150,7 +156,11 @@ def test_float32_stays_float32_at_full_precision_and_lapack_is_never_batched(sol
     found = list(equations(jaxpr))
     precisions = {e.params["precision"] for e in found if e.primitive.name == "dot_general"}
     assert precisions == {(jax.lax.Precision.HIGHEST,) * 2}
-    assert all(e.invars[0].aval.shape[0] == 1 for e in found if e.primitive.name in ("lu", "triangular_solve"))
+    assert all(
+        e.invars[0].aval.shape[0] == 1
+        for e in found
+        if e.primitive.name in ("lu", "triangular_solve")
+    )
 
 
 @pytest.mark.usefixtures("gpu_kernels")

@@ -41,7 +41,9 @@ def test_an_uncaught_wrong_variant_fails_the_run():
     def examine(model, key, variant):
         return paper.Findings({"blind": jg.Check(0.0, 1.0)}, {})
 
-    report = jg.verify(SuiteClaim(Suite(examine, (("blind", "spoiled"),)), "blind"), instances=10, **SIZE)
+    report = jg.verify(
+        SuiteClaim(Suite(examine, (("blind", "spoiled"),)), "blind"), instances=10, **SIZE
+    )
     assert report["blind"].held == 10
     assert report.failures == ["a wrong variant was not caught (blind: spoiled)"]
 
@@ -49,7 +51,9 @@ def test_an_uncaught_wrong_variant_fails_the_run():
 def test_solvers_that_are_off_by_1e_10_are_caught(monkeypatch):
     for name in ("solve", "successor"):
         solver = getattr(paper, name)
-        monkeypatch.setattr(paper, name, lambda m, *a, f=solver: f(m.replace(discount=m.discount * (1 + 1e-10)), *a))
+        monkeypatch.setattr(
+            paper, name, lambda m, *a, f=solver: f(m.replace(discount=m.discount * (1 + 1e-10)), *a)
+        )
     suite = Suite(paper._examine.__wrapped__, ())
     claims = {name: SuiteClaim(suite, name) for name in ("theorem-4", "theorem-6", "theorem-7")}
     report = jg.verify(claims, instances=500, models=jg.random_mdp, **SIZE)
@@ -66,7 +70,9 @@ def test_theorem_4_as_printed_has_a_counterexample():
     assert np.linalg.matrix_rank(utilities) == 3
     assert np.linalg.matrix_rank(utilities - utilities[0]) == 2
     for policy, utility in zip(policies, utilities, strict=True):
-        assert_allclose(jg.q_values(other, utility)[np.arange(3), np.array(policy)], utility, atol=1e-12)
+        assert_allclose(
+            jg.q_values(other, utility)[np.arange(3), np.array(policy)], utility, atol=1e-12
+        )
         matrix = np.array(other.discount[..., None] * other.transition)[np.arange(3), policy]
         differences = (utilities - utility).round(9).T
         assert abs(np.linalg.matrix_power(matrix, 300) @ differences).max() < 1e-12
@@ -93,7 +99,9 @@ def test_verdicts(check, verdict):
 
 
 def small_reward(model, key):
-    return jg.Check(model.reward.max() + jax.random.uniform(key), 3.0, applies=model.reward[0, 0] > 0)
+    return jg.Check(
+        model.reward.max() + jax.random.uniform(key), 3.0, applies=model.reward[0, 0] > 0
+    )
 
 
 def test_instances_can_be_rebuilt_whatever_the_length_of_the_run():
@@ -114,7 +122,10 @@ def test_own_sampler_and_a_claim_that_never_applies():
     def pairs(key, n_states, n_actions):
         return {"low": jax.random.uniform(key, (n_states,)), "high": jnp.ones(n_states)}
 
-    claims = {"ordered": lambda p, _: jg.Check(p["low"], p["high"]), "vacuous": lambda *_: jg.Check(0, 1, False)}
+    claims = {
+        "ordered": lambda p, _: jg.Check(p["low"], p["high"]),
+        "vacuous": lambda *_: jg.Check(0, 1, False),
+    }
     report = jg.verify(claims, instances=50, models=pairs, **SIZE)
     assert report["ordered"].held == 50
     assert report.failures == ["vacuous held on no instance"]
@@ -127,7 +138,12 @@ def test_other_claims_see_admissible_models():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"instances": 0}, "instances"), ({"seed": -1}, "seed"), ({"n_states": 10**6}, "GiB"), ({"claims": {}}, "claims")],
+    [
+        ({"instances": 0}, "instances"),
+        ({"seed": -1}, "seed"),
+        ({"n_states": 10**6}, "GiB"),
+        ({"claims": {}}, "claims"),
+    ],
 )
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
