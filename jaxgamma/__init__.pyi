@@ -1,5 +1,14 @@
 from . import examples as examples
 from .devices import parallel as parallel
+from .fitting.errors import standard_errors as standard_errors
+from .fitting.evidence import Choices as Choices
+from .fitting.evidence import Preferences as Preferences
+from .fitting.evidence import Segments as Segments
+from .fitting.evidence import Utilities as Utilities
+from .fitting.fit import Fit as Fit
+from .fitting.fit import fit as fit
+from .fitting.parametric import Parametric as Parametric
+from .fitting.parametric import tabular as tabular
 from .io.files import load as load
 from .io.files import save as save
 from .io.gymnasium import from_gymnasium as from_gymnasium
@@ -18,6 +27,8 @@ from .solvers.optimizing import value_gap as value_gap
 from .solvers.radius import spectral_radius as spectral_radius
 from .solvers.results import Solution as Solution
 from .solvers.results import Status as Status
+from .solvers.simulation import simulate as simulate
+from .solvers.soft import solve_soft as solve_soft
 from .verification.check import Check as Check
 from .verification.paper import paper_claims as paper_claims
 from .verification.report import Report as Report

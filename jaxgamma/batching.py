@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool
 
 T = TypeVar("T")
@@ -29,6 +30,13 @@ _GPU_BYTES_PER_ENTRY = 512  # Leaves room for a few dozen float64 temporaries of
 def on_cpu() -> bool:
     """Whether kernels traced now should be the CPU's. Both kinds are right on any platform."""
     return jax.default_backend() == "cpu"
+
+
+def untransformed() -> bool:
+    """Whether the caller is outside every `jit`, `vmap` and derivative."""
+    with jax.core.eval_context():
+        outside = get_opaque_trace_state()
+    return get_opaque_trace_state() == outside
 
 
 def tile_width(n_states: int, entries: int) -> int:

@@ -8,11 +8,10 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxgamma.batching import on_cpu
+from jaxgamma.batching import on_cpu, untransformed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,16 +60,10 @@ def parallel(f: Callable[P, T]) -> Callable[P, T]:
         constants = tuple(None if d else x for x, d in zip(leaves, is_data, strict=True))
         count = len(first[0])
         placed = [_place(x, count) for x in data]
-        run = _tuned_split if on_cpu() and _untransformed() else _traced_split
+        run = _tuned_split if on_cpu() and untransformed() else _traced_split
         return run(f, tree, constants, tuple(kwargs), count, placed)
 
     return split
-
-
-def _untransformed() -> bool:
-    with jax.core.eval_context():
-        outside = get_opaque_trace_state()
-    return get_opaque_trace_state() == outside
 
 
 def _mesh() -> Mesh:

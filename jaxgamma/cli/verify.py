@@ -16,8 +16,9 @@ from jaxgamma.verification.runner import Job, run
 from jaxgamma.verification.violations import recheck, save_violations
 
 # Small enough to be degenerate often, typical, and large enough to go through LAPACK.
-_SWEEP = (Job(19_700, 3, 2, brief=True), Job(180_000, 8, 4), Job(300, 26, 3, brief=True))
+_SWEEP = (Job(19_800, 3, 2), Job(100_000, 8, 4), Job(200, 26, 3))
 _PER_MODEL = 10_000
+_BRIEF = 4_000_000  # Less work than this ends sooner on a program that was compiled in haste.
 _FEATURES = {
     "discount_above_one": "with a discount above 1",
     "inadmissible": "inadmissible",
@@ -42,14 +43,14 @@ def run_verify(
             raise ValueError(f"--instances {instances} is fewer than the {len(jobs)} models named.")
     elif states or actions:
         states, actions = states or 8, actions or 4
-        jobs = [
-            Job(
-                max(100, min(200_000, 10**8 // (states**2 * max(states, actions)))), states, actions
-            )
-        ]
+        jobs = [Job(max(100, min(200_000, 10**8 // _work(states, actions))), states, actions)]
     else:
         jobs = list(_SWEEP)
-    report = _run_with_progress(_share_out(jobs, instances), seed)
+    jobs = [
+        job._replace(brief=job.instances * _work(job.n_states, job.n_actions) < _BRIEF)
+        for job in _share_out(jobs, instances)
+    ]
+    report = _run_with_progress(jobs, seed)
 
     console = console_for(json)
     _print_report(console, report)
@@ -74,15 +75,18 @@ def run_verify(
     return 1 if failures else 0
 
 
+def _work(n_states: int, n_actions: int) -> int:
+    return n_states**2 * max(n_states, n_actions)
+
+
 def _model_job(name: str, model: MDP) -> Job:
     """Each instance is the model, or one of its batch, with a policy and a γ of its own."""
     count, rank = math.prod(model.batch_shape), len(model.batch_shape)
     if count == 0:
         raise ValueError(f"{name} holds an empty batch.")
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[rank:]), model)
-    work = model.n_states**2 * max(model.n_states, model.n_actions)
-    instances = max(count, min(_PER_MODEL, 10**10 // work), 8)
-    return Job(instances, model.n_states, model.n_actions, label=name, brief=work < 200, given=flat)
+    instances = max(count, min(_PER_MODEL, 10**10 // _work(model.n_states, model.n_actions)), 8)
+    return Job(instances, model.n_states, model.n_actions, label=name, given=flat)
 
 
 def _share_out(jobs: list[Job], instances: int | None) -> list[Job]:

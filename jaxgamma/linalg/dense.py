@@ -46,8 +46,8 @@ class Dense(Matrix):
         counts = apart(lambda x: total(jnp.moveaxis(terms(x), -2, 0)), self.entries)
         return largest(counts if counts.ndim == 2 else largest(counts))
 
-    def series(self, b: Array) -> Series:
-        found = self._sum(b[None], jnp.abs(b))
+    def series(self, b: Array, magnitude: Array | None = None) -> Series:
+        found = self._sum(b[None], jnp.abs(b) if magnitude is None else magnitude)
         return found._replace(total=found.total[0])
 
     def inverse(self) -> tuple[Float[Array, "S S B"], Bool[Array, "S B"]]:

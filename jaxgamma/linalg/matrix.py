@@ -66,8 +66,10 @@ class Matrix(ABC):
         """The most terms in a row of `apply`; inf if an entry is negative or NaN. Lanes only."""
 
     @abstractmethod
-    def series(self, b: Float[Array, "S B"]) -> Series:
-        """Σ Mᵗ b, for a square matrix. Lanes only."""
+    def series(
+        self, b: Float[Array, "S B"], magnitude: Float[Array, "S B"] | None = None
+    ) -> Series:
+        """Σ Mᵗ b, for a square matrix. Sizes are of `magnitude`, by default |b|. Lanes only."""
 
     def leads_to(self, marked: Bool[Array, "S *B"], dtype: DTypeLike) -> Bool[Array, "*rows B"]:
         """The rows with a positive entry in a marked column."""

@@ -37,6 +37,10 @@ def as_array(name: str, x: Any) -> Any:
     return x
 
 
+def transition_shape(transition: Any) -> tuple[int, ...]:
+    return as_array("transition", transition).shape
+
+
 def working_dtype(*inputs: Any) -> np.dtype:
     """The widest float among the arrays. Python numbers and lists follow the arrays."""
     typed = [

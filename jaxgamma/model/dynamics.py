@@ -35,3 +35,14 @@ def with_constant_discount(mdp: MDP, gamma: Array | float) -> MDP:
     """The ordinary MDP with the same T and R. Below γ = 1 it has no terminal state."""
     discount = jnp.full_like(mdp.reward, gamma)
     return unchecked(mdp, discount=discount, terminal=jnp.zeros_like(mdp.terminal))
+
+
+def outcomes(mdp: MDP, state: Array, action: Array) -> tuple[Int[Array, " J"], Array]:
+    """The next states of one state and action, and their probabilities."""
+    return jnp.arange(mdp.n_states), mdp.transition[state, action]
+
+
+def step_discount(mdp: MDP, state: Array, action: Array, following: Array) -> Array:
+    """Γ of those steps."""
+    by_next_state = mdp.discount.ndim > mdp.reward.ndim
+    return mdp.discount[(state, action, following) if by_next_state else (state, action)]

@@ -9,14 +9,13 @@ from jaxtyping import Array
 
 from jaxgamma.batching import over_batch, tiled
 from jaxgamma.linalg.derivative import known
-from jaxgamma.linalg.lanes import choose
-from jaxgamma.model.arguments import as_array
+from jaxgamma.linalg.lanes import best, choose
 from jaxgamma.model.mdp import MDP
-from jaxgamma.model.policy import fit_policy, is_deterministic
-from jaxgamma.model.sampling import require_count
+from jaxgamma.model.policy import is_deterministic
+from jaxgamma.solvers.arguments import fit_initial, fit_limits
 from jaxgamma.solvers.bounds import error_bound
-from jaxgamma.solvers.evaluation import backup, fit_utility, with_derivative
-from jaxgamma.solvers.iteration import greedy, guess_utility, iterate, pose, step_limit
+from jaxgamma.solvers.evaluation import backup, with_derivative
+from jaxgamma.solvers.iteration import Problem, greedy, guess_utility, iterate, pose, step_limit
 from jaxgamma.solvers.results import Solution, Status
 
 
@@ -40,32 +39,6 @@ def solve(
     """
     initial, shared = fit_initial(mdp, initial)
     return _solve(mdp, initial, *fit_limits(mdp, tolerance, max_steps), shared)
-
-
-def fit_initial(mdp: MDP, initial: Any) -> tuple[Array | None, bool]:
-    """Integer actions or a utility, and whether the batch shares them."""
-    if initial is None:
-        return None, True
-    initial = as_array("initial", initial)
-    if is_deterministic(initial):
-        return fit_policy(mdp, initial, "initial")
-    pairs = mdp.reward.shape
-    if initial.shape in (pairs, pairs[-2:]) and initial.shape != pairs[:-1]:
-        return fit_policy(mdp, initial.argmax(-1), "initial")
-    return fit_utility(mdp, initial, "initial")
-
-
-def fit_limits(mdp: MDP, tolerance: Any, max_steps: Any) -> tuple[Any, Any]:
-    """The tolerance, and the step limit with its default."""
-    if tolerance is not None and jnp.ndim(tolerance) != 0:
-        raise ValueError(f"tolerance must be one number, not of shape {jnp.shape(tolerance)}.")
-    if isinstance(tolerance, int | float) and not tolerance >= 0:
-        raise ValueError(f"tolerance must be 0 or more, not {tolerance}.")
-    if max_steps is None:
-        max_steps = step_limit(mdp.n_states)
-    elif not isinstance(max_steps, jax.Array):
-        max_steps = min(require_count("max_steps", max_steps, 0), 2**31 - 1)
-    return tolerance, max_steps
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -92,10 +65,13 @@ def optimum(
     kernel = functools.partial(_kernel, bounded=bounded)
     found = tiled(kernel, mdp.n_states, mdp, initial, tolerance, limit)
     utility = with_derivative(mdp, found.policy, found.utility)
-    return found._replace(utility=utility, q=known(_q, (mdp, utility, found.status), found.q))
+    return found._replace(
+        utility=utility, q=known(masked_backup, (mdp, utility, found.status), found.q)
+    )
 
 
-def _q(params: tuple[MDP, Array, Array]) -> Array:
+def masked_backup(params: tuple[MDP, Array, Array]) -> Array:
+    """R + K u, with zeros where the action is unavailable or the status is not `OK`."""
     mdp, utility, status = params
     return jnp.where(mdp.available & (status == Status.OK), backup(mdp, utility), 0)
 
@@ -105,27 +81,35 @@ def _kernel(
     mdp: MDP, initial: Array | None, tolerance: Array | None, max_steps: Array, bounded: bool
 ) -> Solution:
     problem = pose(mdp)
-    if initial is None:
-        start = greedy(problem, guess_utility(problem))
-    elif is_deterministic(initial):
-        fallback = greedy(problem, jnp.zeros_like(mdp.reward[:, 0]))
-        start = jnp.where(choose(mdp.available, initial), initial.astype(jnp.int32), fallback)
-    else:
-        start = greedy(problem, initial)
-    found = iterate(problem, start, max_steps)
-    utility, status = found.series.total, found.status
+    found = iterate(problem, first_policy(problem, initial), max_steps)
+    utility = found.series.total
     q = problem.backup(utility)
     bound = error_bound(problem, found, q) if bounded else jnp.full_like(utility[0], jnp.inf)
+    return finish(Solution(utility, q, found.policy, found.status, bound, found.steps), tolerance)
+
+
+def first_policy(problem: Problem, initial: Array | None) -> Array:
+    """Available actions, from the user's policy or guess of the utility, if any. It has lanes."""
+    if initial is None:
+        return greedy(problem, guess_utility(problem))
+    if not is_deterministic(initial):
+        return greedy(problem, initial)
+    allowed = choose(problem.reward > -jnp.inf, initial)
+    return jnp.where(allowed, initial.astype(jnp.int32), best(problem.reward)[1])
+
+
+def finish(found: Solution, tolerance: Array | None) -> Solution:
+    """Hold the bound to the tolerance, and blank whatever is not `OK`. It has lanes."""
+    status = found.status
     if tolerance is not None:
-        status = jnp.where(
-            (status == Status.OK) & ~(bound <= tolerance), Status.NOT_CONVERGED, status
-        )
+        missed = (status == Status.OK) & ~(found.error_bound <= tolerance)
+        status = jnp.where(missed, Status.NOT_CONVERGED, status)
     ok = status == Status.OK
     return Solution(
-        utility=jnp.where(ok, utility, 0),
-        q=jnp.where(ok, q, jnp.nan),
+        utility=jnp.where(ok, found.utility, 0),
+        q=jnp.where(ok, found.q, jnp.nan),
         policy=jnp.where(ok, found.policy, -1),
         status=status.astype(jnp.int32),
-        error_bound=jnp.where(ok, bound, jnp.nan),
-        iterations=found.steps,
+        error_bound=jnp.where(ok, found.error_bound, jnp.nan),
+        iterations=found.iterations,
     )

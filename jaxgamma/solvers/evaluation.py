@@ -12,10 +12,10 @@ from jaxgamma.batching import over_batch, tiled
 from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.derivative import fixed_point
 from jaxgamma.linalg.matrix import Matrix
-from jaxgamma.model.arguments import as_array
 from jaxgamma.model.dynamics import discounted, is_valid
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import Chain, Policy, fit_policy, follow
+from jaxgamma.solvers.arguments import fit_utility
 
 
 def evaluate(mdp: MDP, policy: Any = None, *, prefix: Any = None) -> Float[Array, "... S"]:
@@ -104,18 +104,6 @@ def q_values(mdp: MDP, utility: Any) -> Float[Array, "... S A"]:
      [ 60.  70.]]
     """
     return _q_values(mdp, *fit_utility(mdp, utility, "utility"))
-
-
-def fit_utility(mdp: MDP, utility: Any, name: str) -> tuple[Float[Array, "... S"], bool]:
-    """One number a state, as an array, and whether the batch shares it."""
-    utility = jnp.asarray(as_array(name, utility), mdp.reward.dtype)
-    full = (*mdp.batch_shape, mdp.n_states)
-    if utility.shape == full[-1:]:
-        return utility, True
-    batch_fits = all(n in (1, m) for n, m in zip(utility.shape, full, strict=False))
-    if utility.ndim != len(full) or utility.shape[-1] != full[-1] or not batch_fits:
-        raise ValueError(f"{name} has shape {utility.shape}, but this model needs {full}.")
-    return jnp.broadcast_to(utility, full), False
 
 
 @functools.partial(jax.jit, static_argnums=2)

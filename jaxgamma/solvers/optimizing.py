@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxgamma.batching import over_batch
-from jaxgamma.model.arguments import as_array
 from jaxgamma.model.dynamics import undiscounted, with_constant_discount
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import Policy, fit_policy, follow
+from jaxgamma.solvers.arguments import fit_number
 from jaxgamma.solvers.control import optimum
 from jaxgamma.solvers.evaluation import chain_utility
 from jaxgamma.solvers.results import Solution, Status
@@ -63,13 +63,7 @@ def _fit_solution(mdp: MDP, solution: Solution | None) -> Solution | None:
 def _fit_gamma(mdp: MDP, gamma: Any) -> Array:
     if isinstance(gamma, int | float) and not 0 <= gamma < 1:
         raise ValueError(f"gamma must be at least 0 and below 1, not {gamma}.")
-    gamma = jnp.asarray(as_array("gamma", gamma), mdp.reward.dtype)
-    if gamma.shape not in ((), mdp.batch_shape):
-        raise ValueError(
-            f"gamma has shape {gamma.shape}, but it must be a number or have the batch shape "
-            f"{mdp.batch_shape}. For many values on one model, use jax.vmap."
-        )
-    return jnp.broadcast_to(gamma, mdp.batch_shape)
+    return fit_number(mdp, gamma, "gamma")
 
 
 @jax.jit

@@ -134,7 +134,8 @@ def _perron_root(params: tuple[Matrix, Array, Array]) -> Array:
     """
     matrix, radius, live = params
     radius, eps = jax.lax.stop_gradient(radius), jnp.finfo(radius.dtype).eps
-    shifted = jax.lax.stop_gradient(matrix).scale(live / (radius * (1 + 4 * _SHIFT * eps)))
+    matrix = matrix.scale(live / radius)  # With a radius of 1, no derivative overflows.
+    shifted = jax.lax.stop_gradient(matrix).scale(live / (1 + 4 * _SHIFT * eps))
     right, left = (sum_series(m, live).total for m in (shifted, shifted.transpose()))
     pivot = jnp.arange(len(live)) == jnp.argmax(right / right.max() * left)
     member = live * tiled(_class_kernel, len(live), shifted, pivot, live)
@@ -149,7 +150,7 @@ def _perron_root(params: tuple[Matrix, Array, Array]) -> Array:
         value, slope = jax.jvp(excess, (root,), (jnp.ones_like(root),))
         return root - value / jnp.where(live[0] > 0, slope, 1), None
 
-    return jax.lax.scan(newton, radius, length=2)[0]
+    return radius * jax.lax.scan(newton, jnp.ones_like(radius), length=2)[0]
 
 
 @jax.jit

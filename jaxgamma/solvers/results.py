@@ -54,7 +54,7 @@ class Solution(NamedTuple):
     utility: Float[Array, "... S"]
     q: Float[Array, "... S A"]
     """−inf where the action is unavailable."""
-    policy: Int[Array, "... S"]
+    policy: Int[Array, "... S"] | Float[Array, "... S A"]
     """Use this, not `argmax(q)`, which among ties may choose a loop that never ends."""
     status: Int[Array, "..."]
     error_bound: Float[Array, "..."]

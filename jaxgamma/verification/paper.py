@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxgamma.linalg.matrix import SINGULAR
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.sampling import simplex, uniform
 from jaxgamma.solvers.admissibility import Certificate, certify
@@ -177,9 +178,11 @@ def _theorems_6_and_7(case: _Case, certificate: Certificate) -> tuple[Check, Che
     def where_available(x: Array) -> Array:
         return jnp.where(model.available, x, 0)
 
-    # The certificate only suggests weights; the proof of admissibility is made here.
+    # The certificate only suggests weights; the proof of admissibility is made here. It
+    # must leave room, because by their contract the solvers count a radius near 1 as divergent.
+    room = eta + 4 * SINGULAR * jnp.finfo(model.reward.dtype).eps
     w = certificate.weights
-    proved = jnp.all((w[:, None] > 0) & ((1 + eta) * expect(case.weights, w) < w[:, None]))
+    proved = jnp.all((w[:, None] > 0) & ((1 + room) * expect(case.weights, w) < w[:, None]))
 
     # An inadmissible model is skipped. As it is, it would keep its whole tile iterating.
     model = unchecked(model, discount=jnp.where(certificate.admissible, model.discount, 0))

@@ -27,6 +27,7 @@ SOLVERS = {
     "spectral_radius": jg.spectral_radius,
     "certify": lambda m: jg.certify(m).weights,
     "solve": lambda m: jg.solve(m).q,
+    "solve_soft": lambda m: jg.solve_soft(m, 0.7).policy,
     "optimizing_mdp": lambda m: jg.optimizing_mdp(m, 0.9).reward,
     "value_gap": lambda m: jg.value_gap(m, uniform(m), 0.9).predicted_utility,
 }

@@ -1,0 +1,1 @@
+"""Learning R and Γ from utilities, preferences and behaviour."""

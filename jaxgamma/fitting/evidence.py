@@ -1,0 +1,334 @@
+"""What was observed. Each kind is a pytree with a differentiable `loss(mdp)`."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgamma.fitting.rows import (
+    Fault,
+    any_fault,
+    indices,
+    out_of_range,
+    policy_array,
+    policy_faults,
+    row_weights,
+    same_length,
+)
+from jaxgamma.model.arguments import as_array
+from jaxgamma.model.dynamics import step_discount
+from jaxgamma.model.mdp import MDP
+from jaxgamma.solvers.evaluation import evaluate
+from jaxgamma.solvers.soft import solve_soft
+
+E = TypeVar("E", bound=type)
+
+
+def _pytree(cls: E) -> E:
+    """Unflattening bypasses the constructor, so that JAX may put anything in the leaves."""
+    names = [field.name for field in dataclasses.fields(cls)]
+
+    def unflatten(_: None, leaves: Any) -> Any:
+        evidence: Any = object.__new__(cls)
+        vars(evidence).update(zip(names, leaves, strict=True))
+        return evidence
+
+    jax.tree_util.register_pytree_node(
+        cls, lambda x: ([getattr(x, n) for n in names], None), unflatten
+    )
+    return cls
+
+
+class Evidence(ABC):
+    @abstractmethod
+    def loss(self, mdp: MDP) -> Float[Array, ""]:
+        """What a fit minimises. NaN where the model gives the evidence no finite utility."""
+
+    @abstractmethod
+    def _faults(self, mdp: MDP) -> list[Fault]: ...
+
+    def _check(self, mdp: MDP) -> Bool[Array, ""]:
+        return any_fault(type(self).__name__, self._faults(mdp))
+
+
+class Likelihood(Evidence):
+    """Independent choices."""
+
+    weights: Float[Array, " N"] | None
+
+    @abstractmethod
+    def _log_likelihood(self, mdp: MDP) -> Float[Array, " N"]: ...
+
+    def log_likelihood(self, mdp: MDP) -> Float[Array, " N"]:
+        """Of each row, unweighted."""
+        return jnp.where(self._check(mdp), jnp.nan, self._log_likelihood(mdp))
+
+    def loss(self, mdp: MDP) -> Float[Array, ""]:
+        """Minus the weighted sum of the log-likelihoods."""
+        each = self.log_likelihood(mdp)
+        if self.weights is None:
+            return -each.sum()
+        return -(self.weights.astype(each.dtype) * jnp.where(self.weights == 0, 0, each)).sum()
+
+    def _check(self, mdp: MDP) -> Bool[Array, ""]:
+        faults = self._faults(mdp)
+        if self.weights is not None:
+            bad = ~((self.weights >= 0) & (self.weights < jnp.inf))
+            faults.append(
+                Fault(bad, "weights", self.weights, "but a weight is finite and not negative")
+            )
+        return any_fault(type(self).__name__, faults)
+
+
+def _prospect_faults(policies: Array, prefix: Array | None, mdp: MDP) -> list[Fault]:
+    if mdp.batch_shape:
+        raise ValueError(
+            f"Utilities and preferences are about one environment, not {mdp.batch_shape}. "
+            "For environment e, give the evidence as lambda mdp: evidence.loss(mdp[e])."
+        )
+    return policy_faults("policies", policies, mdp) + policy_faults("prefix", prefix, mdp)
+
+
+def _prospects(policies: Any, prefix: Any) -> dict[str, Any]:
+    policies = policy_array("policies", policies, "P")
+    prefix = None if prefix is None else policy_array("prefix", prefix, "P,H")
+    same_length(policies=policies, prefix=prefix)
+    return {"policies": policies, "prefix": prefix}
+
+
+def _utilities(mdp: MDP, policies: Array, prefix: Array | None) -> Float[Array, "P S"]:
+    return jax.vmap(lambda policy, first: evaluate(mdp, policy, prefix=first))(policies, prefix)
+
+
+@_pytree
+@dataclasses.dataclass(frozen=True, init=False, eq=False)
+class Utilities(Evidence):
+    """The utilities of some policies. The loss is half the sum of squared errors.
+
+    Args:
+        policies: Integer actions `[P,S]` or probabilities `[P,S,A]`.
+        values: `[P,S]`, with NaN where a utility was not observed.
+        prefix: `[P,H,S]` or `[P,H,S,A]`, followed first. Pad a short one with its policy.
+
+    >>> seen = jg.Utilities([[0, 0, 0]], [[100, np.nan, 52]])
+    >>> print(f"{seen.loss(jg.examples.cliff()):.1f}")
+    2.0
+    """
+
+    policies: Array
+    values: Float[Array, "P S"]
+    prefix: Array | None
+
+    def __init__(self, policies: Any, values: Any, *, prefix: Any = None) -> None:
+        vars(self).update(
+            _prospects(policies, prefix), values=jnp.asarray(as_array("values", values))
+        )
+        if self.values.ndim == 2:
+            same_length(policies=self.policies, values=self.values)
+        if self.values.shape != self.policies.shape[:2]:
+            raise ValueError(
+                f"values has shape {self.values.shape}, but it must be {self.policies.shape[:2]}."
+            )
+
+    def _faults(self, mdp: MDP) -> list[Fault]:
+        infinite = Fault(
+            jnp.isinf(self.values), "values", self.values, "but NaN marks what was not observed"
+        )
+        return [*_prospect_faults(self.policies, self.prefix, mdp), infinite]
+
+    def loss(self, mdp: MDP) -> Float[Array, ""]:
+        """Half the sum of squared errors."""
+        faulty, utility = self._check(mdp), _utilities(mdp, self.policies, self.prefix)
+        error = jnp.where(jnp.isnan(self.values), 0, utility - self.values.astype(utility.dtype))
+        return jnp.where(faulty, jnp.nan, 0.5 * (error**2).sum())
+
+
+@_pytree
+@dataclasses.dataclass(frozen=True, init=False, eq=False)
+class Preferences(Likelihood):
+    """Choices between prospects, each with probability sigmoid(u(better) − u(worse)).
+
+    Args:
+        policies: Integer actions `[P,S]` or probabilities `[P,S,A]`.
+        better: `[N,2]`. Each row is a policy's number and a start state.
+        worse: `[N,2]`.
+        prefix: `[P,H,S]` or `[P,H,S,A]`, followed first.
+        weights: `[N]`, how often each row counts.
+
+    >>> high_over_middle = jg.Preferences([[0, 0, 0]], better=[[0, 2]], worse=[[0, 1]])
+    >>> print(jnp.exp(high_over_middle.log_likelihood(jg.examples.cliff())))
+    [1.]
+    """
+
+    policies: Array
+    better: Int[Array, "N 2"]
+    worse: Int[Array, "N 2"]
+    prefix: Array | None
+    weights: Float[Array, " N"] | None
+
+    def __init__(
+        self, policies: Any, better: Any, worse: Any, *, prefix: Any = None, weights: Any = None
+    ) -> None:
+        rows = _pairs(better, worse, "N,2", weights)
+        vars(self).update(_prospects(policies, prefix), **rows)
+
+    def _faults(self, mdp: MDP) -> list[Fault]:
+        faults = _prospect_faults(self.policies, self.prefix, mdp)
+        for name, rows in (("better", self.better), ("worse", self.worse)):
+            faults.append(
+                out_of_range(f"the policy of {name}", rows[:, 0], len(self.policies), "policies")
+            )
+            faults.append(out_of_range(f"the state of {name}", rows[:, 1], mdp.n_states, "states"))
+        return faults
+
+    def _log_likelihood(self, mdp: MDP) -> Array:
+        utility = _utilities(mdp, self.policies, self.prefix)
+        return _logit(*(utility[rows[:, 0], rows[:, 1]] for rows in (self.better, self.worse)))
+
+
+def _pairs(better: Any, worse: Any, shape: str, weights: Any) -> dict[str, Any]:
+    rows = {
+        "better": indices("better", better, shape),
+        "worse": indices("worse", worse, shape),
+        "weights": row_weights(weights),
+    }
+    same_length(**rows)
+    return rows
+
+
+def _logit(better: Array, worse: Array) -> Array:
+    """NaN goes in last, so that a row of weight zero cannot spoil the gradient."""
+    undefined = jnp.isnan(better - worse)
+    return jnp.where(
+        undefined, jnp.nan, jax.nn.log_sigmoid(jnp.where(undefined, 0, better - worse))
+    )
+
+
+@_pytree
+@dataclasses.dataclass(frozen=True, init=False, eq=False)
+class Segments(Likelihood):
+    """Choices between stretches of trajectory, by a logit on R₀ + Γ₀R₁ + Γ₀Γ₁R₂ + ….
+
+    Transitions play no part. Of several environments, which share R and Γ, the first is used.
+
+    Args:
+        better: `[N,L,2]`. Each step is a state and an action; −1 pads the end.
+        worse: `[N,L,2]`.
+        weights: `[N]`, how often each row counts.
+
+    >>> seen = jg.Segments(better=[[[2, 0], [2, 0]]], worse=[[[0, 0], [-1, -1]]])
+    >>> print(f"{seen.loss(jg.examples.cliff()):.1e}")  # The returns are 37.5 and 10.
+    1.1e-12
+    """
+
+    better: Int[Array, "N L 2"]
+    worse: Int[Array, "N L 2"]
+    weights: Float[Array, " N"] | None
+
+    def __init__(self, better: Any, worse: Any, *, weights: Any = None) -> None:
+        vars(self).update(_pairs(better, worse, "N,L,2", weights))
+
+    def _faults(self, mdp: MDP) -> list[Fault]:
+        mdp, faults = _environments(mdp)[0], []
+        for name, steps in (("better", self.better), ("worse", self.worse)):
+            real = steps[..., 0] != -1
+            state, action = jnp.moveaxis(jnp.where(real[..., None], steps, 0), -1, 0)
+            faults += [
+                out_of_range(f"the state of {name}", state, mdp.n_states, "states"),
+                out_of_range(f"the action of {name}", action, mdp.n_actions, "actions"),
+                Fault(
+                    real & ~mdp.available[state, action],
+                    name,
+                    steps,
+                    "and that action is unavailable there",
+                ),
+                Fault(real & (jnp.cumsum(~real, 1) > 0), name, steps, "but padding came before it"),
+            ]
+        return faults
+
+    def _log_likelihood(self, mdp: MDP) -> Array:
+        mdp = _environments(mdp)[0]
+
+        def worth(steps: Array) -> Array:
+            state, action = steps[..., 0], steps[..., 1]
+            discounts = step_discount(mdp, state[:, :-1], action[:, :-1], state[:, 1:])
+            so_far = jnp.cumprod(jnp.where(state[:, 1:] < 0, 1, discounts), 1)
+            paid = jnp.where(state < 0, 0, mdp.reward[state, action])
+            return paid[:, 0] + (so_far * paid[:, 1:]).sum(1)
+
+        return _logit(worth(self.better), worth(self.worse))
+
+
+def _environments(mdp: MDP) -> MDP:
+    """With exactly one batch axis."""
+    if len(mdp.batch_shape) > 1:
+        raise ValueError(
+            f"The model has batch axes {mdp.batch_shape}, but at most one, of environments."
+        )
+    return mdp if mdp.batch_shape else jax.tree.map(lambda x: x[None], mdp)
+
+
+@_pytree
+@dataclasses.dataclass(frozen=True, init=False, eq=False)
+class Choices(Likelihood):
+    """Actions taken by an agent who follows `solve_soft` at temperature 1.
+
+    Args:
+        states: `[N]`.
+        actions: `[N]`.
+        weights: `[N]`, how often each row counts.
+        environment: `[N]`: where the model has a batch axis, the instance in which each was made.
+
+    >>> coin = jg.MDP(np.ones((1, 2, 1)), reward=[[0, np.log(3)]], discount=0.5)
+    >>> print(jnp.exp(jg.Choices([0, 0], [0, 1]).log_likelihood(coin)).round(3))
+    [0.25 0.75]
+    """
+
+    states: Int[Array, " N"]
+    actions: Int[Array, " N"]
+    weights: Float[Array, " N"] | None
+    environment: Int[Array, " N"] | None
+
+    def __init__(
+        self, states: Any, actions: Any, *, weights: Any = None, environment: Any = None
+    ) -> None:
+        rows = {
+            "states": indices("states", states, "N"),
+            "actions": indices("actions", actions, "N"),
+            "weights": row_weights(weights),
+            "environment": None
+            if environment is None
+            else indices("environment", environment, "N"),
+        }
+        same_length(**rows)
+        vars(self).update(rows)
+
+    def _places(self) -> tuple[Array, Array, Array]:
+        environment = jnp.zeros_like(self.states) if self.environment is None else self.environment
+        return environment, self.states, self.actions
+
+    def _faults(self, mdp: MDP) -> list[Fault]:
+        mdp, places = _environments(mdp), self._places()
+        if self.environment is None and len(mdp) > 1:
+            raise ValueError(
+                f"The model has {len(mdp)} environments, so Choices needs environment."
+            )
+        return [
+            out_of_range("environment", places[0], len(mdp), "environments"),
+            out_of_range("states", self.states, mdp.n_states, "states"),
+            out_of_range("actions", self.actions, mdp.n_actions, "actions"),
+            Fault(
+                ~mdp.available[places],
+                "actions",
+                self.actions,
+                "which is unavailable in that state",
+            ),
+        ]
+
+    def _log_likelihood(self, mdp: MDP) -> Array:
+        q = solve_soft(_environments(mdp)).q
+        log_policy = jax.nn.log_softmax(jnp.where(jnp.isnan(q), 0, q))
+        return jnp.where(jnp.isnan(q), jnp.nan, log_policy)[self._places()]

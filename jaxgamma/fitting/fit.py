@@ -1,0 +1,158 @@
+"""Fitting."""
+
+import dataclasses
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgamma.batching import untransformed
+from jaxgamma.fitting.bfgs import BFGS
+from jaxgamma.fitting.descent import Descent, advance, begin, threshold
+from jaxgamma.fitting.identification import unidentified
+from jaxgamma.fitting.objective import Objective, objective_of
+from jaxgamma.fitting.parametric import Parametric, edge_margin
+from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.sampling import require_count
+from jaxgamma.solvers.admissibility import certify
+
+_MAX_STEPS = 2000
+_DENSE_PARAMETERS = 1000  # With more, an inverse Hessian costs more than the steps that it saves.
+_LBFGS = optax.lbfgs()
+_STRIDE = 25  # Steps between two reports of progress, or two chances to interrupt.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """The best model that a fit met.
+
+    >>> chain = jg.tabular(np.ones((1, 1, 1)), discount="constant")
+    >>> print(jg.fit(chain, lambda mdp: (mdp.discount.sum() - 0.9) ** 2).converged)
+    True
+    """
+
+    mdp: MDP
+    params: Any
+    loss: Float[Array, "..."]
+    history: Float[Array, "... steps"]
+    """The loss at the start and after each step. Under `jit` or `vmap`, the last one pads it."""
+    converged: Bool[Array, "..."]
+    """Not at the edge, and max|gradient| ≤ eps^⅓·(|loss| + 1e-4) + eps^¾·|first loss|."""
+    at_edge: Bool[Array, "..."]
+    """The fit ran to the edge of admissibility, where utilities stop existing."""
+    steps: Int[Array, "..."]
+
+    def __repr__(self) -> str:
+        if not isinstance(self.loss, jax.Array) or isinstance(self.loss, jax.core.Tracer):
+            return f"Fit(loss={self.loss!r}, ...)"
+        if self.loss.ndim:
+            edge = f"{self.at_edge.sum()} at the edge of admissibility"
+            return f"Fit: {self.converged.sum()} of {self.loss.size} converged, {edge}"
+        ending = (
+            "converged"
+            if self.converged
+            else "at the edge of admissibility"
+            if self.at_edge
+            else "not converged"
+        )
+        return f"Fit: {ending} after {self.steps} steps, loss {self.loss:.8g}\n  {self.mdp}"
+
+
+def fit(
+    model: Parametric,
+    evidence: Any,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    max_steps: int | None = None,
+    progress: bool | Callable[[int, float], None] = False,
+) -> Fit:
+    """Minimise the evidence's loss over the model's parameters.
+
+    A step into a model with no finite loss is halved until it has one. It runs under `jit` and
+    `vmap`; there, a start with no finite loss comes back unmoved, with a loss of inf.
+
+    Args:
+        model: `tabular(...)`, or your own `Parametric`.
+        evidence: `Utilities`, `Preferences`, `Segments`, `Choices`, a function from an MDP to a
+            number, or a list of these, which is summed.
+        optimizer: Any Optax optimiser. The default is BFGS, or L-BFGS past 1,000 parameters.
+        max_steps: By default 2,000.
+        progress: Outside `jit` and `vmap`, True shows the loss on standard error as it falls, and
+            a function is called with the step and the loss.
+
+    >>> cliff = jg.Parametric(1.0, jg.examples.slippery_cliff)
+    >>> found = jg.fit(cliff, jg.Utilities([[0, 1, 0]], [[100, 80, 182.5]]))
+    >>> print(f"{found.params:.4f}", found.converged)
+    1.2000 True
+    """
+    objective, params = objective_of(model, evidence, getattr(model, "params", None))
+    max_steps = _MAX_STEPS if max_steps is None else require_count("max_steps", max_steps, 0)
+    if not (size := optax.tree.size(params)):
+        raise ValueError("The model has no parameters to fit.")
+    if optimizer is None:
+        optimizer = BFGS if size <= _DENSE_PARAMETERS else _LBFGS
+    if reason := unidentified(objective):
+        warnings.warn(f"This evidence cannot identify Γ: {reason}", stacklevel=2)
+
+    state = begin(objective, optimizer, params, max_steps)
+    if not untransformed():
+        return _conclude(objective, params, advance(objective, optimizer, state, max_steps + 1))
+
+    report = _show if progress is True else progress
+    while not state.done:
+        state = advance(objective, optimizer, state, int(state.steps) + _STRIDE)
+        if report and state.steps:
+            report(int(state.steps) - 1, float(state.best.loss))
+    if progress is True:
+        print(file=sys.stderr)
+    if not state.steps:
+        raise ValueError(
+            "The loss or its gradient is not finite at the starting parameters. "
+            "Start from a model in which the evidence's utilities exist."
+        )
+    found = _conclude(objective, params, state)
+    if found.at_edge:
+        warnings.warn(
+            "The fit ran to the edge of admissibility, where utilities stop existing.", stacklevel=2
+        )
+    return dataclasses.replace(
+        found, history=jnp.asarray(jax.device_get(state.history)[: int(state.steps)])
+    )
+
+
+def _show(step: int, loss: float) -> None:
+    print(f"\rstep {step:,}: loss {loss:<16.10g}", end="", file=sys.stderr, flush=True)
+
+
+@jax.jit
+def _conclude(objective: Objective, start: Any, state: Descent) -> Fit:
+    best, history, steps = state.best, state.history, jnp.maximum(state.steps - 1, 0)
+
+    # A model that began near the edge, like one with a fixed γ of 0.999999, did not run to it.
+    def has_room(params: Any) -> Array:
+        mdp = objective.build(params)
+        return certify(
+            unchecked(mdp, discount=mdp.discount * (1 + edge_margin(mdp.reward.dtype)))
+        ).admissible.all()
+
+    before, after = jax.lax.map(has_room, jax.tree.map(lambda *x: jnp.stack(x), start, best.params))
+    small = (best.slope <= threshold(best.loss, history[0])) & (state.steps > 0)
+    at_edge = before & ~after | state.blocked & ~small & (state.steps > 0) & (
+        state.steps < len(history)
+    )
+    padded = history[jnp.minimum(jnp.arange(len(history)), steps)]
+    return Fit(
+        objective.build(best.params),
+        best.params,
+        best.loss,
+        padded,
+        small & ~at_edge,
+        at_edge,
+        steps,
+    )

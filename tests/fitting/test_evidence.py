@@ -1,0 +1,71 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import log_expit
+
+import jaxgamma as jg
+
+STAY, DOWN, PAD = [0, 0, 0], [0, 1, 1], [-1, -1]
+
+
+def test_likelihoods_by_hand():
+    cliff = jg.examples.cliff()
+    preferences = jg.Preferences([STAY, DOWN], [[0, 2], [1, 1]], [[1, 2], [1, 2]], weights=[2, 3])
+    assert_allclose(preferences.log_likelihood(cliff), log_expit([50 - 70, 80 - 70]))
+    assert_allclose(preferences.loss(cliff), -log_expit([-20, 10]) @ [2, 3])
+    segments = jg.Segments([[[2, 1], [1, 1], [0, 0]]], [[[2, 0], PAD, PAD]])
+    assert_allclose(segments.log_likelihood(cliff), log_expit(-2 - 0.9 * 10 + 0.81 * 10 - 25))
+
+
+def test_a_segment_is_discounted_by_the_state_that_it_reaches():
+    chain = jg.markov_chain(np.full((2, 2), 0.5), [1, 10], [[0.5, 0.25]])
+    assert_allclose(
+        jg.Segments([[[0, 0], [1, 0]]], [[[0, 0], [0, 0]]]).log_likelihood(chain),
+        log_expit(3.5 - 1.5),
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: jg.Choices([0, 3], [0, 0]), r"row 1: states\[1\] is 3, but the states are 0 to 2"),
+        (lambda: jg.Choices([0, 1], [0, -1]), "row 1: actions"),
+        (lambda: jg.Choices([1, 1, 0], [1, 1, 1]), "row 2.*unavailable"),
+        (lambda: jg.Choices([1, 1, 0], [1, 1]), "row 2 has no match"),
+        (lambda: jg.Choices([1, 1.5], [1, 1]), "row 1.*not an index"),
+        (lambda: jg.Choices([1, 1], [1, 1], weights=[1, -1]), "row 1: weights"),
+        (lambda: jg.Choices([1], [1], environment=[1]), "row 0: environment"),
+        (lambda: jg.Utilities([STAY, [1, 0, 0]], np.zeros((2, 3))), "row 1.*unavailable"),
+        (lambda: jg.Utilities([STAY], np.zeros((2, 3))), "row 1 has no match"),
+        (lambda: jg.Utilities([STAY], [[0, np.inf, 0]]), "row 0.*NaN marks"),
+        (lambda: jg.Utilities(np.full((1, 3, 2), 0.4), np.zeros((1, 3))), "not a distribution"),
+        (
+            lambda: jg.Preferences([STAY], [[0, 0], [1, 0]], [[0, 1], [0, 1]]),
+            "row 1: the policy of better",
+        ),
+        (lambda: jg.Segments([[[1, 0], [1, 0]]], [[PAD, [1, 0]]]), "row 0.*padding"),
+        (lambda: jg.Segments([[[0, 1]]], [[[0, 0]]]), "row 0.*unavailable"),
+    ],
+)
+def test_bad_evidence_names_the_row(make, message):
+    with pytest.raises(ValueError, match=message):
+        jg.fit(jg.Parametric(1.0, jg.examples.slippery_cliff), make())
+
+
+def test_under_jit_a_bad_index_is_nan_and_not_clamped():
+    loss = jax.jit(lambda steps: jg.Segments(steps, steps).loss(jg.examples.cliff()))
+    assert_allclose(loss(np.array([[[2, 0]]])), np.log(2))
+    assert np.isnan(loss(np.array([[[3, 0]]])))
+
+
+@pytest.mark.parametrize("discount", ["state-action", "state", "constant"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_tabular_model_is_admissible(discount, dtype):
+    environments = jg.random_mdp(jax.random.key(0), 3, 2, batch=(2,), family="sparse", dtype=dtype)
+    model, rng = jg.tabular(environments.transition, discount=discount), np.random.default_rng(0)
+    params = jax.tree.map(lambda x: rng.normal(0, 30, (200, *x.shape)).astype(dtype), model.params)
+    built = jax.vmap(model.build)(params)
+    assert jg.certify(built).admissible.all()
+    assert (built.discount[:, 0] == built.discount[:, 1]).all()
+    assert (built.discount > 1).any() == (discount != "constant")

@@ -1,0 +1,34 @@
+"""Published estimates, from the data in the folder that JAXGAMMA_DATA names."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxgamma as jg
+from benchmarks import bus, earlier_or_later
+
+DATA = os.environ.get("JAXGAMMA_DATA")
+pytestmark = pytest.mark.skipif(not DATA, reason="set JAXGAMMA_DATA to the folder of real data")
+
+
+def test_rust_1987_table_ix():
+    panel = bus.read(Path(DATA, "bus", "panel.csv"))
+    assert np.bincount(panel["jump"]).tolist() == [1682, 2555, 55]
+    model, choices = bus.bus_model(panel), jg.Choices(panel["state"], panel["replaced"])
+    found = jg.fit(model, choices)
+    assert found.converged
+    assert_allclose(found.params, [10.07494, 2.29309], atol=1e-4)
+    assert_allclose(found.loss, 163.58428, atol=1e-5)
+    assert_allclose(jg.standard_errors(model, choices, found), [1.351, 0.554], atol=1e-3)
+    assert_allclose(
+        jg.standard_errors(model, choices, found, method="outer"), [1.582, 0.638], atol=1e-3
+    )
+
+
+def test_earlier_or_later_in_sample():
+    data = earlier_or_later.read(Path(DATA, "earlier_or_later", "choices.csv"))
+    found = earlier_or_later.compare(data, np.ones((1, 23_131)))
+    assert_allclose([losses.mean() for _, losses in found.values()], [0.6051, 0.5980], atol=5e-5)

@@ -1,0 +1,56 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import logsumexp, softmax
+
+import jaxgamma as jg
+from tests import oracle
+
+
+@pytest.mark.parametrize(("dtype", "within"), [(np.float64, 1e-9), (np.float32, 1.0)])
+def test_against_value_iteration(dtype, within):
+    mdp = jg.random_mdp(jax.random.key(0), 4, 3, batch=(40,), family="sparse", dtype=dtype)
+    mdp = mdp.replace(available=(mdp.reward > -1).at[..., 0].set(True))
+    tau = np.geomspace(1e-3, 10, 40).astype(dtype)
+    kernel = np.array(mdp.discount, np.longdouble)[..., None] * np.array(mdp.transition)
+    reward, utility = np.where(mdp.available, mdp.reward, -np.inf), np.zeros((40, 4))
+    for _ in range(2000):
+        q = reward + np.einsum("nsat,nt->nsa", kernel, utility)
+        utility = tau[:, None] * logsumexp(q / tau[:, None, None], -1)
+    found = jg.solve_soft(mdp, tau)
+    assert (abs(utility - np.array(found.utility)).max(1) <= np.array(found.error_bound)).all()
+    assert found.error_bound.max() < within
+    assert_allclose(
+        found.policy, softmax(q / tau[:, None, None], -1).astype(float), atol=within / 100
+    )
+
+
+def test_degenerate_models_are_solved_or_say_why():
+    mdp = jg.MDP(*oracle.degenerate(0, 300))
+    soft, hard = jax.device_get((jg.solve_soft(mdp), jg.solve(mdp)))
+    ok = soft.status == jg.Status.OK
+    assert ok[np.array(jg.certify(mdp).admissible)].all()
+    assert (soft.status[~ok] == np.maximum(hard.status[~ok], jg.Status.UNBOUNDED)).all()
+    backup = np.where(mdp.terminal, 0, logsumexp(soft.q, -1))
+    assert_allclose(soft.utility[ok], backup[ok], atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("discount", "status"), [((1, 0), "UNBOUNDED"), ((1, 1), "OK"), ((2, 2), "DIVERGENT")]
+)
+def test_creep_is_unbounded_and_a_terminal_state_earns_no_entropy(discount, status):
+    found = jg.solve_soft(jg.MDP(np.ones((1, 2, 1)), 0, [discount]))
+    assert found.status == jg.Status[status]
+    assert_allclose(found.utility, 0 if status == "OK" else np.nan)
+
+
+def test_simulated_frequencies():
+    policy = [[1, 0], [0.25, 0.75], [1, 0]]
+    states, actions = jg.simulate(
+        jax.random.key(0), jg.examples.slippery_cliff(), policy, np.full(20_000, 2), 3
+    )
+    assert_allclose(np.bincount(states[:, 2]) / 20_000, [0.375, 0.375, 0.25], atol=0.01)
+    assert_allclose(actions[states == 1].mean(), 0.75, atol=0.01)
+    states, actions = jg.simulate(jax.random.key(0), jg.examples.cliff(), [1, 1, 1], 2, 4)
+    assert (states.tolist(), actions.tolist()) == ([2, 1, -1, -1], [1, 1, -1, -1])
