@@ -66,7 +66,8 @@ def main(path: str) -> None:
 
     (params, converged), _, best = race({"all": lambda: bootstrap(draws[:, bus])}, 1)["all"]
     print(
-        f"bootstrap: {converged.sum()} of {RESAMPLES} converged in {best:.1f} s, standard errors {params.std(0, ddof=1)}"
+        f"bootstrap: {converged.sum()} of {RESAMPLES} converged in {best:.1f} s, "
+        f"standard errors {params.std(0, ddof=1)}"
     )
 
 

@@ -78,7 +78,8 @@ def main(path: str) -> None:
     ).items():
         held_out[name] = losses[fold, np.arange(len(fold))]
         print(
-            f"{name}: log loss {losses[-1].mean():.4f} in sample, {held_out[name].mean():.4f} held out"
+            f"{name}: log loss {losses[-1].mean():.4f} in sample, "
+            f"{held_out[name].mean():.4f} held out"
         )
         print(f"  discounts {fits.mdp.discount[-1, :-1, 0].round(3)}, {fits}")
     gains, counts = (
@@ -88,7 +89,8 @@ def main(path: str) -> None:
     drawn = rng.integers(len(people), size=(RESAMPLES, len(people)))
     low, high = np.percentile(gains[drawn].sum(1) / counts[drawn].sum(1), [2.5, 97.5])
     print(
-        f"held-out gain {gains.sum() / counts.sum():.4f} a choice; 95% interval {low:.4f} to {high:.4f}, by resampling people"
+        f"held-out gain {gains.sum() / counts.sum():.4f} a choice; "
+        f"95% interval {low:.4f} to {high:.4f}, by resampling people"
     )
 
 

@@ -91,7 +91,8 @@ def main() -> None:
         )
         for row, name in enumerate(("varying", "constant")):
             print(
-                f"{observe.__name__:12}{name:9} error {error[row].round(3)}  gain {gain[row].round(5)}",
+                f"{observe.__name__:12}{name:9} error {error[row].round(3)}  "
+                f"gain {gain[row].round(5)}",
                 flush=True,
             )
 

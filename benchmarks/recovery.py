@@ -78,7 +78,8 @@ def main() -> None:
         error = np.abs(discount - models.discount[: len(discount)]).max((1, 2))
         rate = len(discount) / seconds
         print(
-            f"{name:15} {(error < 1e-6).mean():6.1%} of {len(error):3} within 1e-6 {rate:7.1f} fits/s {rate / base:6.1f}x"
+            f"{name:15} {(error < 1e-6).mean():6.1%} of {len(error):3} within 1e-6 "
+            f"{rate:7.1f} fits/s {rate / base:6.1f}x"
         )
 
 

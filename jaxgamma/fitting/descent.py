@@ -68,7 +68,7 @@ def _loss(objective: Objective, params: Any) -> Array:
     return objective(params)
 
 
-def _either(condition: Array, a: Any, b: Any) -> Any:
+def _either(condition: Array | bool, a: Any, b: Any) -> Any:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y).astype(jnp.result_type(y)), a, b)
 
 
@@ -94,6 +94,11 @@ def advance(objective: Objective, optimizer: Any, state: Descent, until: Array |
         if searching:
             accepted &= first | (loss < here.loss) & (
                 loss <= here.loss + _SUFFICIENT * share * state.promised
+            )
+        else:
+            # Just inside the edge the loss is huge, and would wreck an optimiser's state.
+            accepted &= ~(
+                state.blocked & (state.back_offs > 0) & (state.back_offs < 10) & (loss > here.loss)
             )
 
         def accept() -> Descent:

@@ -1,5 +1,7 @@
 """Counts that show when evidence cannot identify a tabular Γ. Passing them proves nothing."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -17,7 +19,7 @@ def unidentified(objective: Objective) -> str | None:
     choices = [t for t in terms if isinstance(t, Choices)]
     utilities = [t for t in terms if isinstance(t, Utilities)]
     segments = [t for t in terms if isinstance(t, Segments)]
-    available = np.ones(table.template.reward.shape[-2:], bool)
+    available: Any = np.ones(table.template.reward.shape[-2:], bool)
     if _concrete(table.template.available):
         available = np.asarray(table.template.available).reshape(-1, *available.shape).any(0)
     if len(choices) == len(terms):

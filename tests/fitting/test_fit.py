@@ -17,7 +17,7 @@ def test_discounts_are_recovered_from_utilities_in_one_call():
 
 
 def cliff_paths():
-    """The paper's eleven: three that stay, and going down from middle or high after 0 to 3 stays."""
+    """The paper's eleven: three that stay, and eight that go down after 0 to 3 stays."""
     stay, down, nan = [0, 0, 0], [0, 1, 1], np.nan
     prefix = [[stay] * 3] + [[stay] * n + [down] * (3 - n) for n in range(4)]
     values = [[100, 0, 50], [nan, 80, 70], [nan, 70, 60], [nan, 61.25, 55], [nan, 53.59375, 52.5]]
