@@ -61,13 +61,15 @@ def over_batch(f: Callable[..., T], rank: int, *args: Any, shared: Sequence[bool
 def tiled(kernel: Callable[..., T], n_states: int, *args: Any) -> T:
     """Call `kernel`, which is written with lanes, on one instance, which has none.
 
-    Under any depth of `jax.vmap`, the instances are regrouped into tiles. No derivative flows
-    through. `kernel` must not close over traced values; jit it, and it is traced once a shape.
+    Under any depth of `jax.vmap`, the instances are regrouped into tiles, of one lane if any
+    argument holds something marked `one_at_a_time`. No derivative flows through.
+    `kernel` must not close over traced values; jit it, and it is traced once a shape.
     """
     tree: Any
     leaves, tree = jax.tree.flatten(lax.stop_gradient(args))
     entries = max(jnp.size(leaf) for leaf in leaves)
-    width = tile_width(n_states, entries)
+    alone = any(map(_is_one_at_a_time, jax.tree.leaves(args, _is_one_at_a_time)))
+    width = 1 if alone else tile_width(n_states, entries)
 
     def run_tile(*tile: Array) -> T:
         lanes = max(len(x) for x in tile)
@@ -99,6 +101,10 @@ def tiled(kernel: Callable[..., T], n_states: int, *args: Any) -> T:
         return out, jax.tree.map(lambda _: True, out)
 
     return jax.tree.map(lambda x: x[0], run(*(jnp.asarray(leaf)[None] for leaf in leaves)))
+
+
+def _is_one_at_a_time(node: Any) -> bool:
+    return getattr(node, "one_at_a_time", False)
 
 
 def _move(x: Array, source: int, destination: int) -> Array:

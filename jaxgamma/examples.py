@@ -2,11 +2,14 @@
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxgamma.model.mdp import MDP, markov_chain
+from jaxgamma.model.transitions import Operator
 
-__all__ = ["call_option", "cliff", "consol", "hills", "slippery_cliff"]
+__all__ = ["call_option", "cliff", "consol", "hills", "inventory", "slippery_cliff"]
 
 
 def cliff() -> MDP:
@@ -87,6 +90,34 @@ def hills() -> MDP:
     """
     grid, transition = _tauchen(15, persistence=0.85, sigma=0.0062, deviations=4.5)
     return markov_chain(transition, reward=1.0, discount=0.99875 * (1 + grid))
+
+
+def inventory() -> MDP:
+    """Stock-keeping under a discount that varies, from QuantEcon's JAX lectures.
+
+    State 10·y + i has the stock y, from 0 to 100, and the i-th of 10 discounts. Action a orders a
+    units, if there is room. Demand is geometric. The transitions are an `Operator`.
+
+    >>> print(jg.solve(jg.examples.inventory()).policy[:10])
+    [10 11 12 13 14 15 17 21 26 33]
+    """
+    grid, rates = _tauchen(10, persistence=0.98, sigma=0.002, deviations=3)
+    units = np.arange(101)
+    stock, demand = units[:, None], 0.6 * 0.4**units
+    left_over = demand @ np.eye(101)[np.maximum(stock - units, 0)]
+    profit = (np.minimum(stock, units) @ demand)[:, None] - 0.2 * units - 0.8 * (units > 0)
+    return MDP(
+        Operator(_restock, 1010, 101, (jnp.asarray(left_over), jnp.asarray(rates))),
+        reward=np.repeat(np.where(stock + units <= 100, profit, -np.inf), 10, axis=0),
+        discount=np.tile(0.97 + grid, 101),
+    )
+
+
+def _restock(utility: Array, left_over: Array, rates: Array) -> Array:
+    by_stock = utility.reshape(101, 10) @ rates.T
+    units = np.arange(101)
+    after_delivery = by_stock[np.minimum(units[:, None] + units, 100)].swapaxes(1, 2)
+    return (left_over @ after_delivery.reshape(101, -1)).reshape(1010, 101)
 
 
 def _tauchen(

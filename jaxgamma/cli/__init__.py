@@ -19,6 +19,18 @@ Json = Annotated[
 ]
 
 
+def _finite(value: float | None) -> float | None:
+    if value is not None and not 0 <= value < float("inf"):
+        raise typer.BadParameter(f"{value} is not a finite number, 0 or more.")
+    return value
+
+
+Discount = Annotated[
+    float | None,
+    typer.Option(metavar="X", callback=_finite, help="One discount, in place of the model's own."),
+]
+
+
 @app.callback(invoke_without_command=True)
 def _root(
     context: typer.Context,
@@ -51,6 +63,7 @@ def verify(
     seed: Annotated[
         int, typer.Option(min=0, max=2**63 - 1, metavar="K", help="Decides every instance.")
     ] = 0,
+    discount: Discount = None,
     json: Json = None,
     violations: Annotated[
         Path, typer.Option(metavar="DIR", file_okay=False, help="Where violations are saved.")
@@ -63,13 +76,39 @@ def verify(
     """
     if models and (states or actions):
         raise ValueError("--states and --actions size random models; a MODEL has its own size.")
+    if discount is not None and not models:
+        raise ValueError("--discount is for a MODEL; random models have their own.")
     check_destination(json)
     from jaxgamma.cli.runtime import start_jax
 
     start_jax()
     from jaxgamma.cli.verify import run_verify
 
-    raise typer.Exit(run_verify(models or [], instances, states, actions, seed, json, violations))
+    raise typer.Exit(
+        run_verify(models or [], discount, instances, states, actions, seed, json, violations)
+    )
+
+
+@app.command()
+def solve(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A file, or an example such as cliff.")
+    ],
+    discount: Discount = None,
+    json: Json = None,
+) -> None:
+    """Print each state's optimal utility and action, in float64.
+
+    MODEL is an .npz archive, or a CSV or TSV table with the columns state, action, next_state,
+    probability, reward and optionally discount.
+    """
+    check_destination(json)
+    from jaxgamma.cli.runtime import start_jax
+
+    start_jax()
+    from jaxgamma.cli.solve import run_solve
+
+    raise typer.Exit(run_solve(model, discount, json))
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from jaxgamma.cli.models import find_model
 from jaxgamma.cli.output import console_for, print_table, printable, write_json
+from jaxgamma.model.dynamics import require_rows
 from jaxgamma.model.mdp import MDP
 from jaxgamma.verification.check import Verdict
 from jaxgamma.verification.report import Report, describe_devices
@@ -28,6 +29,7 @@ _FEATURES = {
 
 def run_verify(
     names: list[str],
+    discount: float | None,
     instances: int | None,
     states: int | None,
     actions: int | None,
@@ -36,7 +38,7 @@ def run_verify(
     folder: Path,
 ) -> int:
     """Run, print, and return the exit status."""
-    found = {name: find_model(name) for name in names}
+    found = {name: find_model(name, discount) for name in names}
     if found:
         jobs = [_model_job(name, model) for name, (model, _) in found.items()]
         if instances is not None and instances < len(jobs):
@@ -81,6 +83,7 @@ def _work(n_states: int, n_actions: int) -> int:
 
 def _model_job(name: str, model: MDP) -> Job:
     """Each instance is the model, or one of its batch, with a policy and a γ of its own."""
+    require_rows(model, f"Verifying {name}")
     count, rank = math.prod(model.batch_shape), len(model.batch_shape)
     if count == 0:
         raise ValueError(f"{name} holds an empty batch.")

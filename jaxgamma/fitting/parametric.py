@@ -90,7 +90,8 @@ def tabular(
     reach. The fit starts at R = 0 and Γ = ½.
 
     Args:
-        transition: `[S,A,S]`, or `[E,S,A,S]` for E environments that share R and Γ.
+        transition: `[S,A,S]`, or `[E,S,A,S]` for E environments that share R and Γ. Or
+            `Successors`, or an `Operator`.
         available: Booleans `[S,A]`.
         features: `[S,A,F]`, to make R linear in them. `params["reward"]` is then their weights.
         discount: What Γ depends on: `"state-action"`, `"state"` or `"constant"`.

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgamma.io.atomic import replacing
 from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.transitions import Successors
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**34
@@ -24,6 +25,8 @@ def write_archive(path: PathLike, mdp: MDP, **extras: Any) -> None:
     arrays = {
         name: getattr(mdp, name) for name in ("transition", "reward", "discount", "available")
     }
+    if isinstance(mdp.transition, Successors):
+        arrays |= {"transition": mdp.transition.probability, "index": mdp.transition.index}
     # As JSON, because NumPy's strings drop trailing NULs.
     names = json.dumps({"states": mdp.states, "actions": mdp.actions})
     with replacing(path) as file:
@@ -51,18 +54,20 @@ def read_archive(path: PathLike, discount: Any = None) -> tuple[MDP, dict[str, n
         json.loads(str(arrays.pop("names"))) if version is not None and "names" in arrays else {}
     )
     names |= {name: arrays.pop(name) for name in ("states", "actions") if name in arrays}
-    stored = arrays.pop("transition")
+    stored, index = arrays.pop("transition"), arrays.pop("index", None)
+    rows = stored if index is None else Successors(index, stored)
     mdp = MDP(
-        stored, arrays.pop("reward"), arrays.pop("discount"), arrays.pop("available", None), **names
+        rows, arrays.pop("reward"), arrays.pop("discount"), arrays.pop("available", None), **names
     )
     # Renormalising a second time could move a last bit, and a saved model comes back exactly.
-    if (
-        version is not None
-        and stored.dtype == mdp.reward.dtype
-        and stored.shape == mdp.transition.shape
-    ):
-        close = np.abs(stored - mdp.transition) <= 16 * np.finfo(stored.dtype).eps * stored
-        mdp = unchecked(mdp, transition=jnp.where(close, stored, mdp.transition))
+    made = mdp.transition if index is None else mdp.transition.probability
+    if version is not None and (stored.dtype, stored.shape) == (made.dtype, made.shape):
+        exact = jnp.where(
+            jnp.abs(stored - made) <= 16 * np.finfo(stored.dtype).eps * stored, stored, made
+        )
+        mdp = unchecked(
+            mdp, transition=exact if index is None else Successors(mdp.transition.index, exact)
+        )
     return mdp, arrays
 
 

@@ -11,7 +11,7 @@ from jaxgamma.batching import SMALL, apart, repeat, when
 from jaxgamma.linalg.elimination import eliminate
 from jaxgamma.linalg.lanes import choose, every, largest, matmul, matvec, some, total
 from jaxgamma.linalg.lapack import Solve, factorise
-from jaxgamma.linalg.matrix import SINGULAR, Matrix, Series, size_floor
+from jaxgamma.linalg.matrix import SINGULAR, Cause, Matrix, Series, size_floor
 
 
 @jax.tree_util.register_dataclass
@@ -46,7 +46,9 @@ class Dense(Matrix):
         counts = apart(lambda x: total(jnp.moveaxis(terms(x), -2, 0)), self.entries)
         return largest(counts if counts.ndim == 2 else largest(counts))
 
-    def series(self, b: Array, magnitude: Array | None = None) -> Series:
+    def series(
+        self, b: Array, magnitude: Array | None = None, guess: Series | None = None
+    ) -> Series:
         found = self._sum(b[None], jnp.abs(b) if magnitude is None else magnitude)
         return found._replace(total=found.total[0])
 
@@ -73,14 +75,17 @@ class Dense(Matrix):
             spread = sizes + matvec(paths, jnp.where(sizes < jnp.inf, sizes, 0))
             overflow = ~(spread < jnp.inf)
             failed = overflow | singular(sizes, spread)
+            diverged = jnp.full_like(sizes[0], Cause.DIVERGENCE, jnp.int32)
 
             def diagnose() -> tuple[Array, Array]:
                 # Returns to a state do not depend on scaling, so only divergence makes them huge.
                 divergent = singular(1, jnp.diagonal(paths).T) | failed & ~overflow
-                return self.reaching(failed, dtype), ~some(divergent)
+                return self.reaching(failed, dtype), jnp.where(
+                    some(divergent), diverged, jnp.int32(Cause.OVERFLOW)
+                )
 
             sick = some(failed)
-            return Series(summed, sizes, spread, *when(sick, diagnose, (failed, sick)))
+            return Series(summed, sizes, spread, *when(sick, diagnose, (failed, diverged)))
 
         if size <= SMALL:
             return by_elimination()
@@ -96,10 +101,10 @@ class Dense(Matrix):
             ~(clean & every(sound & ~singular(found.size, found.spread))), by_elimination, found
         )
 
-    def without_bridges(self) -> Self:
+    def without_bridges(self, like: Array) -> Self:
         """Keep only the entries inside strongly connected components."""
-        dtype = self.entries.dtype
-        edges = (self.entries > 0).any(1)
+        choices = self.entries.reshape(len(like), -1, *like.shape)
+        edges = (choices > 0).any(1)
 
         def square(state: tuple[Array, Array]) -> tuple[Array, Array]:
             paths = state[0].astype(jnp.float32)
@@ -107,10 +112,12 @@ class Dense(Matrix):
             return longer, (longer != state[0]).any((0, 1)) & ~longer.all((0, 1))
 
         paths, _ = repeat(lambda state: state[1], square, (edges, ~edges.all((0, 1))))
-        return type(self)(self.entries * paths.swapaxes(0, 1)[:, None].astype(dtype))
+        return type(self)(
+            jnp.where(paths.swapaxes(0, 1)[:, None], choices, 0).reshape(self.entries.shape)
+        )
 
 
 def _by_solving(solve: Solve, b: Float[Array, "R S B"], magnitude: Float[Array, "S B"]) -> Series:
     both = solve(jnp.concatenate([b, magnitude[None]]))
     none = jnp.zeros_like(magnitude, bool)
-    return Series(both[:-1], both[-1], solve(both[-1:])[0], none, none[0])
+    return Series(both[:-1], both[-1], solve(both[-1:])[0], none, none[0].astype(jnp.int32))

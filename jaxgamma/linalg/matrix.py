@@ -4,9 +4,12 @@ A matrix maps a vector over states to one number a row. Its rows are `[S]`, or `
 state has several to choose from. Methods work with lanes or without, unless they say otherwise.
 """
 
+import dataclasses
+import enum
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
@@ -23,6 +26,13 @@ def size_floor(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps ** 2)
 
 
+class Cause(enum.IntEnum):
+    DIVERGENCE = 0
+    UNSOLVED = 1
+    """An iterative solve gave up."""
+    OVERFLOW = 2
+
+
 class Series(NamedTuple):
     """b + Mb + M²b + … = S b, for S = (I − M)⁻¹, and what its rounding depends on."""
 
@@ -34,12 +44,15 @@ class Series(NamedTuple):
     """S S|b|: a relative error of eps in M moves the total by at most eps times this."""
     failed: Bool[Array, "S B"]
     """Where the above mean nothing: the series diverges or overflows."""
-    overflow: Bool[Array, " B"]
-    """Whether overflow, and not divergence, was the cause."""
+    cause: Int[Array, " B"]
+    """The `Cause` of a failure."""
 
 
 class Matrix(ABC):
     """A non-negative matrix. Every kind is a pytree."""
+
+    one_at_a_time = False
+    """Whether it can have only one lane."""
 
     @abstractmethod
     def apply(self, x: Float[Array, "S *B"]) -> Float[Array, "*rows B"]:
@@ -67,9 +80,15 @@ class Matrix(ABC):
 
     @abstractmethod
     def series(
-        self, b: Float[Array, "S B"], magnitude: Float[Array, "S B"] | None = None
+        self,
+        b: Float[Array, "S B"],
+        magnitude: Float[Array, "S B"] | None = None,
+        guess: Series | None = None,
     ) -> Series:
-        """Σ Mᵗ b, for a square matrix. Sizes are of `magnitude`, by default |b|. Lanes only."""
+        """Σ Mᵗ b, for a square matrix. Sizes are of `magnitude`, by default |b|. Lanes only.
+
+        `guess` is the series of a similar matrix, from which an iterative solve may start.
+        """
 
     def leads_to(self, marked: Bool[Array, "S *B"], dtype: DTypeLike) -> Bool[Array, "*rows B"]:
         """The rows with a positive entry in a marked column."""
@@ -85,6 +104,38 @@ class Matrix(ABC):
         unsettled = some(marked) & ~every(marked)
         return repeat(lambda state: state[1], widen, (marked, unsettled))[0]
 
-    def without_bridges(self) -> Self:
+    def without_bridges(self, like: Float[Array, "S B"]) -> Self:
         """A matrix with the same radius, under any choice of rows, that is easier to find."""
         return self
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OneRow(Matrix):
+    """A square matrix, seen as one row for each state to choose. Lanes only."""
+
+    square: Matrix
+
+    @property
+    def one_at_a_time(self) -> bool:  # type: ignore[override]
+        return self.square.one_at_a_time
+
+    def apply(self, x: Array) -> Array:
+        return self.square.apply(x)[:, None]
+
+    def take(self, index: Array) -> Any:
+        return self.square
+
+    def scale(self, rows: Array, columns: Array | None = None) -> Self:
+        return type(self)(self.square.scale(rows[:, 0], columns))
+
+    def roundings(self) -> Array:
+        return self.square.roundings()
+
+    def without_bridges(self, like: Array) -> Self:
+        return type(self)(self.square.without_bridges(like))
+
+    def mix(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("Take the one row first.")
+
+    transpose = series = mix

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgamma.model.operators import prepare, survey
+from jaxgamma.model.transitions import Operator, Successors
 
 _NEAR_ONE = 1.001e-3  # From here on, float32 leaves a utility fewer than four good digits.
 
@@ -17,10 +20,12 @@ _NEAR_ONE = 1.001e-3  # From here on, float32 leaves a utility fewer than four g
 class Arguments(NamedTuple):
     """All have the same batch axes. A last axis of length 1 means "whatever the next state"."""
 
-    transition: Float[Array, "... S A S"]
-    reward: Float[Array, "... S A #S"]
-    discount: Float[Array, "... S A #S"]
+    transition: Float[Array, "... S A J"]
+    reward: Float[Array, "... S A #J"]
+    discount: Float[Array, "... S A #J"]
     available: Bool[Array, "... S A"]
+    targets: Int[Array, "... S A J"] | None = None
+    """The next states. None means all of them, in order."""
 
 
 def as_array(name: str, x: Any) -> Any:
@@ -38,7 +43,30 @@ def as_array(name: str, x: Any) -> Any:
 
 
 def transition_shape(transition: Any) -> tuple[int, ...]:
-    return as_array("transition", transition).shape
+    """`[...,S,A,J]`, after checking it. J is S for an array, and 1 for an `Operator`."""
+    if isinstance(transition, Operator):
+        return transition.n_states, transition.n_actions, 1
+    if isinstance(transition, Successors):
+        index, shape = (
+            as_array("index", transition.index),
+            as_array("probability", transition.probability).shape,
+        )
+        if index.shape != shape or len(shape) < 3 or 0 in shape[-3:]:
+            raise ValueError(
+                f"index has shape {index.shape} and probability {shape}, "
+                f"but both must be [..., S, A, J]."
+            )
+        if not jnp.issubdtype(index.dtype, jnp.integer):
+            raise ValueError(f"index must hold integers, not {index.dtype}.")
+        return shape
+    shape = as_array("transition", transition).shape
+    if len(shape) < 3 or shape[-1] != shape[-3] or 0 in shape[-3:]:
+        raise ValueError(
+            f"transition has shape {shape}, but it must be [..., S, A, S]: state, action, "
+            "next state, none of them empty. For [A, S, S], swap the first two axes; for [S, S], "
+            "use markov_chain."
+        )
+    return shape
 
 
 def working_dtype(*inputs: Any) -> np.dtype:
@@ -53,17 +81,40 @@ def working_dtype(*inputs: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
 
 
+def fit_operator(
+    operator: Operator, reward: Any, discount: Any, available: Any
+) -> tuple[Operator, Arguments, bool]:
+    """The operator; rows that stand in for it in the checks; and whether Γ is tomorrow's.
+
+    Each row has one entry, its sum, which is on the diagonal if the row only returns to its state.
+    """
+    dtype = working_dtype(*jax.tree.leaves(operator.params), reward, discount)
+    operator, n_states = prepare(operator, dtype), operator.n_states
+    discount = as_array("discount", discount)
+    tomorrow = n_states > 1 and discount.shape == (1, 1, n_states)
+    if as_array("reward", reward).ndim > 2 or (discount.ndim > 2 and not tomorrow):
+        raise ValueError(
+            "With an Operator, reward is at most [S, A], and discount at most [S, A] or [1, 1, S]."
+        )
+    discount = jnp.asarray(discount[0, 0] if tomorrow else discount, dtype)
+    sums, stays = survey(operator, (discount == 1).any(), discount)
+    states = jnp.arange(n_states)[:, None]
+    rows = Successors(jnp.where(stays, states, (states + 1) % n_states)[..., None], sums[..., None])
+    return operator, fit_arguments(rows, reward, discount, available), tomorrow
+
+
 def fit_arguments(transition: Any, reward: Any, discount: Any, available: Any) -> Arguments:
     """Check shapes, and broadcast."""
-    dtype = working_dtype(transition, reward, discount)
-    moves = as_array("transition", transition)
-    if moves.ndim < 3 or moves.shape[-1] != moves.shape[-3] or 0 in moves.shape[-3:]:
-        raise ValueError(
-            f"transition has shape {moves.shape}, but it must be [..., S, A, S]: state, action, "
-            "next state, none of them empty. For [A, S, S], swap the first two axes; for [S, S], "
-            "use markov_chain."
-        )
-    rank, core = moves.ndim - 3, moves.shape[-3:]
+    shape, targets = transition_shape(transition), None
+    rank, core = len(shape) - 3, shape[-3:]
+    if isinstance(transition, Successors):
+        index = as_array("index", transition.index)
+        if isinstance(index, np.ndarray) and index.dtype.itemsize > 4:  # int32 would wrap around.
+            index = np.clip(index.astype(np.int64, copy=False), -(2**31), 2**31 - 1).astype(
+                np.int32
+            )
+        targets, transition = jnp.asarray(index), transition.probability
+    dtype, moves = working_dtype(transition, reward, discount), as_array("transition", transition)
     if dtype == np.float32 and not jax.config.read("jax_enable_x64"):
         _check_narrowing((transition, reward, discount), as_array("discount", discount))
 
@@ -71,15 +122,17 @@ def fit_arguments(transition: Any, reward: Any, discount: Any, available: Any) -
         x = as_array(name, x)
         if x.ndim == 0:
             return x.reshape((1,) * (rank + len(lengths)))
+        if targets is not None and len(lengths) == 3 and x.shape[rank:] == (1, 1, core[0]):
+            x = jnp.take_along_axis(jnp.asarray(x), targets, -1, mode="clip")  # Tomorrow's state.
         fits = least <= x.ndim - rank <= len(lengths) and all(
             n == m or n == 1 or (m == 1 and axis < rank)
-            for axis, (n, m) in enumerate(zip(x.shape, moves.shape, strict=False))
+            for axis, (n, m) in enumerate(zip(x.shape, shape, strict=False))
         )
         if not fits:
-            shapes = (str(moves.shape[: rank + n]) for n in range(least, len(lengths) + 1))
+            shapes = (str(shape[: rank + n]) for n in range(least, len(lengths) + 1))
             hint = " Batch axes come first, and may have length 1." if rank else ""
             raise ValueError(
-                f"{name} has shape {x.shape}, but with a transition of shape {moves.shape} it "
+                f"{name} has shape {x.shape}, but with a transition of shape {shape} it "
                 f"must be {' or '.join(shapes)}.{hint}"
             )
         return x.reshape(x.shape + (1,) * (rank + len(lengths) - x.ndim))
@@ -103,7 +156,8 @@ def fit_arguments(transition: Any, reward: Any, discount: Any, available: Any) -
         return jnp.broadcast_to(jnp.asarray(x, dtype), pairs + x.shape[-1:])
 
     mask = jnp.broadcast_to(jnp.asarray(mask, bool), pairs)
-    return Arguments(spread(moves), spread(rewards), spread(discounts), mask)
+    targets = None if targets is None else jnp.broadcast_to(targets, pairs + core[2:])
+    return Arguments(spread(moves), spread(rewards), spread(discounts), mask, targets)
 
 
 def _check_narrowing(inputs: tuple[Any, ...], discount: Any) -> None:

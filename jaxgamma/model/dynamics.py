@@ -1,12 +1,15 @@
 """One instance's transitions and discounts as a matrix. It may have lanes."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxgamma.linalg.dense import Dense
+from jaxgamma.linalg.iterative import MatrixFree, Sparse
 from jaxgamma.linalg.lanes import choose, every
 from jaxgamma.linalg.matrix import Matrix
 from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.transitions import Operator, Successors
 
 
 def is_valid(mdp: MDP) -> Bool[Array, "*B"]:
@@ -19,11 +22,47 @@ def is_valid(mdp: MDP) -> Bool[Array, "*B"]:
 
 def discounted(mdp: MDP, action: Int[Array, " S"] | None = None) -> Matrix:
     """K = Γ·T, with nothing beyond a terminal state: all rows, or those of one action a state."""
+    transition = mdp.transition
+    if isinstance(transition, Operator):
+        matrix = _matrix_free(mdp, transition)
+        return matrix if action is None else matrix.take(action)
     discount = mdp.discount if mdp.discount.ndim > mdp.reward.ndim else mdp.discount[:, :, None]
     discount = jnp.where(mdp.terminal[:, None, None], 0, discount)
-    if action is None:
-        return Dense(discount * mdp.transition)
-    return Dense(choose(discount, action) * choose(mdp.transition, action))
+    if action is not None:
+        discount, transition = jax.tree.map(lambda x: choose(x, action), (discount, transition))
+    if isinstance(transition, Successors):
+        return Sparse(transition.index, discount * transition.probability)
+    return Dense(discount * transition)
+
+
+def _matrix_free(mdp: MDP, operator: Operator) -> MatrixFree:
+    ones, tomorrow = jnp.ones_like(mdp.reward), mdp.discount.ndim > mdp.reward.ndim
+    sums = MatrixFree(operator.params, mdp.available, ones, ones[:, 0], operator.expect).apply(
+        ones[:, 0]
+    )
+    left = (ones if tomorrow else mdp.discount) / jnp.where(mdp.available, sums, 1)
+    right = mdp.discount[0, 0] if tomorrow else ones[:, 0]
+    return MatrixFree(
+        operator.params, mdp.available & ~mdp.terminal[:, None], left, right, operator.expect
+    )
+
+
+def require_rows(mdp: MDP, what: str) -> None:
+    if isinstance(mdp.transition, Operator):
+        raise ValueError(f"{what} needs rows of transitions, and an Operator has none.")
+
+
+def in_full(mdp: MDP) -> MDP:
+    """A model with sparse rows, as one with dense rows. One instance, without lanes."""
+    if not isinstance(mdp.transition, Successors):
+        return mdp
+    transition = Sparse(mdp.transition.index, mdp.transition.probability).in_full()
+    if mdp.discount.ndim == mdp.reward.ndim:
+        return unchecked(mdp, transition=transition)
+    weights = Sparse(mdp.transition.index, mdp.discount * mdp.transition.probability).in_full()
+    return unchecked(
+        mdp, transition=transition, discount=weights / jnp.where(transition > 0, transition, 1)
+    )
 
 
 def undiscounted(mdp: MDP) -> Matrix:
@@ -39,10 +78,21 @@ def with_constant_discount(mdp: MDP, gamma: Array | float) -> MDP:
 
 def outcomes(mdp: MDP, state: Array, action: Array) -> tuple[Int[Array, " J"], Array]:
     """The next states of one state and action, and their probabilities."""
+    if isinstance(mdp.transition, Successors):
+        return mdp.transition.index[state, action], mdp.transition.probability[state, action]
     return jnp.arange(mdp.n_states), mdp.transition[state, action]
 
 
 def step_discount(mdp: MDP, state: Array, action: Array, following: Array) -> Array:
     """Γ of those steps."""
-    by_next_state = mdp.discount.ndim > mdp.reward.ndim
-    return mdp.discount[(state, action, following) if by_next_state else (state, action)]
+    if mdp.discount.ndim == mdp.reward.ndim:
+        return mdp.discount[state, action]
+    if isinstance(mdp.transition, Operator):
+        return mdp.discount[0, 0, following]
+    if not isinstance(mdp.transition, Successors):
+        return mdp.discount[state, action, following]
+    targets, probability = outcomes(mdp, state, action)
+    weights = jnp.where(targets == following[..., None], probability, 0)
+    total = weights.sum(-1)
+    mean = (weights * mdp.discount[state, action]).sum(-1) / jnp.where(total > 0, total, 1)
+    return jnp.where(total > 0, mean, jnp.nan)  # A step that cannot happen has no discount.

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxgamma.model.arguments import as_array, fit_arguments, fit_names
+from jaxgamma.model.arguments import as_array, fit_arguments, fit_names, fit_operator
+from jaxgamma.model.transitions import Operator
 from jaxgamma.model.validation import explain, normalise
 
 _ARRAYS = ("transition", "reward", "discount", "available", "terminal")
@@ -23,7 +24,8 @@ class MDP:
     Utility obeys u(s) = R(s,a) + Σ Γ(s,a,s')·T(s,a,s')·u(s'), where a is the action taken.
 
     Args:
-        transition: T, `[...,S,A,S]`. Its leading axes are the batch axes.
+        transition: T, `[...,S,A,S]`, whose leading axes are the batch axes. For a large model,
+            `Successors`, whose J then takes the place of the last S below, or an `Operator`.
         reward: R, paid now. A number, or the batch axes followed by `[S]`, `[S,A]` or `[S,A,S]`.
             −inf marks an action as unavailable.
         discount: Γ. A number, or the batch axes followed by `[]`, `[S]` (today's state), `[S,A]`
@@ -41,8 +43,8 @@ class MDP:
     [15.  7.]
     """
 
-    transition: Float[Array, "... S A S"]
-    """Rows sum to 1, or are zero where the action is unavailable."""
+    transition: Any
+    """`[...,S,A,S]`, `Successors` or `Operator`. Rows sum to 1, or to 0 where unavailable."""
     reward: Float[Array, "... S A"]
     """The expected reward; zero where the action is unavailable."""
     discount: Float[Array, "... S A"] | Float[Array, "... S A S"]
@@ -63,12 +65,23 @@ class MDP:
         states: Iterable[Any] | None = None,
         actions: Iterable[Any] | None = None,
     ) -> None:
-        given = fit_arguments(transition, reward, discount, available)
+        if isinstance(transition, Operator):
+            transition, given, tomorrow = fit_operator(transition, reward, discount, available)
+        else:
+            given = fit_arguments(transition, reward, discount, available)
         n_states, n_actions = given.available.shape[-2:]
         names = fit_names("states", states, n_states), fit_names("actions", actions, n_actions)
         arrays, valid = normalise(given)
         if not isinstance(valid, jax.core.Tracer) and not np.all(valid):
             raise ValueError(explain(given, *names))
+        if isinstance(transition, Operator):
+            _, reward, discount, *masks = arrays
+            arrays = (
+                transition,
+                reward,
+                discount[None, None, :, 0] if tomorrow else discount,
+                *masks,
+            )
         self._set(names, arrays)
 
     def _set(self, names: tuple[Any, Any], arrays: Iterable[Any]) -> None:
@@ -135,7 +148,9 @@ class MDP:
         text = f"MDP({batch}{self.n_states} states, {self.n_actions} actions, {self.reward.dtype}"
         if isinstance(self.discount, jax.core.Tracer) or self.discount.size == 0:
             return text + ")"
-        used = np.asarray(self.discount)[np.asarray(self.available, bool)]
+        used = np.asarray(self.discount)
+        if used.shape[: self.available.ndim] == self.available.shape:
+            used = used[np.asarray(self.available, bool)]
         low, high = used.min(), used.max()
         return text + (
             f", discount {low:g})" if low == high else f", discount {low:g} to {high:g})"

@@ -1,6 +1,6 @@
 """Checks a model's values, forgives rounding, and says what is wrong with the rest."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.model.arguments import Arguments
+from jaxgamma.model.transitions import Successors
 
 SUM_TOLERANCE = 1e-5
 """Probabilities that sum to 1 within this are renormalised. Float32 rounding fits inside it."""
@@ -43,10 +44,17 @@ def _availability(given: Arguments) -> Bool[Array, "... S A"]:
 
 
 def _faults(given: Arguments, available: Array) -> list[_Fault]:
-    transition, reward, discount, _ = given
+    transition, reward, discount, _, targets = given
     used, total = available[..., None], transition.sum(-1)
     way_out = "If this action is not allowed there, mark it in available."
+    n_states, faults = available.shape[-2], []
+    if targets is not None:
+        missing = used & (transition != 0) & ((targets < 0) | (targets >= n_states))
+        faults.append(
+            _Fault("index", missing, targets, f"is {{}}, but the states are 0 to {n_states - 1}.")
+        )
     return [
+        *faults,
         _Fault(
             "transition", used & ~non_negative(transition), transition, "is {}, not a probability."
         ),
@@ -78,7 +86,7 @@ def _faults(given: Arguments, available: Array) -> list[_Fault]:
 
 
 @jax.jit
-def normalise(given: Arguments) -> tuple[tuple[Array, ...], Bool[Array, "..."]]:
+def normalise(given: Arguments) -> tuple[tuple[Any, ...], Bool[Array, "..."]]:
     """A model's arrays in stored form, and which instances are valid. The others get NaN."""
     available = _availability(given)
     rank = available.ndim - 2
@@ -92,13 +100,18 @@ def normalise(given: Arguments) -> tuple[tuple[Array, ...], Bool[Array, "..."]]:
     reward = reward[..., 0] if reward.shape[-1] == 1 else (transition * reward).sum(-1)
     discount = jnp.where((given.discount >= 0) & (given.discount < jnp.inf), given.discount, 0)
 
-    itself = jnp.eye(available.shape[-2], dtype=bool)[:, None]
-    stays = jnp.expand_dims(itself, range(rank)) & (discount == 1)
+    states = jnp.expand_dims(jnp.arange(available.shape[-2]), (*range(rank), -2, -1))
+    targets = states.swapaxes(-3, -1) if given.targets is None else given.targets
+    stays = (targets == states) & (discount == 1)
     terminal = (((transition == 0) | stays).all(-1) & (reward == 0)).all(-1)
 
     reward = jnp.where(valid[..., None, None], reward, jnp.nan)
     discount = discount[..., 0] if discount.shape[-1] == 1 else discount
-    return (transition, reward, discount, available, terminal), valid
+    rows: Any = transition
+    if given.targets is not None:
+        inside = (targets >= 0) & (targets < available.shape[-2])
+        rows = Successors(jnp.where(inside, targets, 0).astype(jnp.int32), transition)
+    return (rows, reward, discount, available, terminal), valid
 
 
 def explain(
@@ -111,7 +124,11 @@ def explain(
     fault = next(f for f in _faults(given, available) if f.where.any())
     index = tuple(map(int, np.unravel_index(np.argmax(fault.where), fault.where.shape)))
     place = [f"instance={index[0] if rank == 1 else index[:rank]}"] if rank else []
-    axes = [("state", states), ("action", actions), ("next_state", states)]
+    axes = [
+        ("state", states),
+        ("action", actions),
+        ("next_state", states) if given.targets is None else ("successor", None),
+    ]
     if fault.where.shape[rank + 2 :] == (1,):
         axes.pop()
     for (axis, names), i in zip(axes, index[rank:], strict=False):

@@ -10,8 +10,9 @@ from jaxgamma.batching import over_batch, repeat, tiled
 from jaxgamma.linalg.lanes import best, largest
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.solvers.evaluation import with_derivative
-from jaxgamma.solvers.iteration import greedy, guess_utility, iterate, pose, step_limit
+from jaxgamma.solvers.iteration import iterate, pose, step_limit
 from jaxgamma.solvers.results import Status
+from jaxgamma.solvers.start import first_policy
 
 # The horizon h has K h ≤ h − 1, which rounding hides once h is huge, as after 70 steps of Γ = 2.
 # With h as the reward, the slack is h itself.
@@ -29,7 +30,7 @@ class Certificate(NamedTuple):
     weights: Float[Array, "... S"]
     """If admissible, w > 0 with Γ·T·w < w(s) at every available action. Otherwise NaN."""
     policy: Int[Array, "... S"]
-    """If not admissible, a policy that diverges; if so, the slowest to fade. −1 if invalid."""
+    """If not admissible, a policy that diverges; if so, the slowest to fade. Or −1: no verdict."""
 
 
 @jax.jit
@@ -71,14 +72,19 @@ def _kernel(mdp: MDP) -> tuple[Certificate, Float[Array, "S B"]]:
         found = iterate(posed, last.certificate.policy, step_limit(len(ones)), recover=False)
         weights, ok = found.series.total, found.status == Status.OK
         ratio = largest(best(problem.paying(0.0).backup(weights))[0] / weights)
-        new = Certificate(ok & (ratio < 1), weights, found.policy), paid
+        new = (
+            Certificate(
+                ok & (ratio < 1),
+                weights,
+                jnp.where(found.status == Status.NOT_CONVERGED, -1, found.policy),
+            ),
+            paid,
+        )
         kept = jax.tree.map(lambda x, old: jnp.where(last.running, x, old), new, last[:2])
         proved = ratio * (1 + problem.rounding) < 1
         return _Pass(kept[0], kept[1], ok & ~proved & (last.steps + 1 < _PASSES), last.steps + 1)
 
-    start = Certificate(
-        jnp.zeros_like(problem.valid), ones, greedy(problem, guess_utility(problem))
-    )
+    start = Certificate(jnp.zeros_like(problem.valid), ones, first_policy(problem, None)[0])
     (admissible, weights, policy), paid, _, _ = repeat(
         lambda state: state.running, attempt, _Pass(start, ones, problem.valid, jnp.int32(0))
     )

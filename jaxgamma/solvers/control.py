@@ -9,14 +9,13 @@ from jaxtyping import Array
 
 from jaxgamma.batching import over_batch, tiled
 from jaxgamma.linalg.derivative import known
-from jaxgamma.linalg.lanes import best, choose
 from jaxgamma.model.mdp import MDP
-from jaxgamma.model.policy import is_deterministic
 from jaxgamma.solvers.arguments import fit_initial, fit_limits
 from jaxgamma.solvers.bounds import error_bound
 from jaxgamma.solvers.evaluation import backup, with_derivative
-from jaxgamma.solvers.iteration import Problem, greedy, guess_utility, iterate, pose, step_limit
+from jaxgamma.solvers.iteration import iterate, pose, step_limit
 from jaxgamma.solvers.results import Solution, Status
+from jaxgamma.solvers.start import first_policy
 
 
 def solve(
@@ -81,21 +80,12 @@ def _kernel(
     mdp: MDP, initial: Array | None, tolerance: Array | None, max_steps: Array, bounded: bool
 ) -> Solution:
     problem = pose(mdp)
-    found = iterate(problem, first_policy(problem, initial), max_steps)
+    policy, guess = first_policy(problem, initial)
+    found = iterate(problem, policy, max_steps, guess=guess)
     utility = found.series.total
     q = problem.backup(utility)
     bound = error_bound(problem, found, q) if bounded else jnp.full_like(utility[0], jnp.inf)
     return finish(Solution(utility, q, found.policy, found.status, bound, found.steps), tolerance)
-
-
-def first_policy(problem: Problem, initial: Array | None) -> Array:
-    """Available actions, from the user's policy or guess of the utility, if any. It has lanes."""
-    if initial is None:
-        return greedy(problem, guess_utility(problem))
-    if not is_deterministic(initial):
-        return greedy(problem, initial)
-    allowed = choose(problem.reward > -jnp.inf, initial)
-    return jnp.where(allowed, initial.astype(jnp.int32), best(problem.reward)[1])
 
 
 def finish(found: Solution, tolerance: Array | None) -> Solution:

@@ -1,6 +1,7 @@
 """The utility and the successor matrix of a given policy."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -11,8 +12,10 @@ from jaxtyping import Array, Bool, Float
 from jaxgamma.batching import over_batch, tiled
 from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.derivative import fixed_point
+from jaxgamma.linalg.iterative import Sparse
 from jaxgamma.linalg.matrix import Matrix
-from jaxgamma.model.dynamics import discounted, is_valid
+from jaxgamma.model.dynamics import discounted, is_valid, require_rows
+from jaxgamma.model.limits import require_memory
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import Chain, Policy, fit_policy, follow
 from jaxgamma.solvers.arguments import fit_utility
@@ -136,6 +139,11 @@ def successor(mdp: MDP, policy: Any = None) -> Float[Array, "... S S"]:
      [ 9.  1.  0.]
      [ 0.  0.  2.]]
     """
+    require_rows(mdp, "successor")
+    matrices = f"A successor matrix of {mdp.n_states:,} × {mdp.n_states:,}, with its working space,"
+    require_memory(
+        matrices, (math.prod(mdp.batch_shape) + 4) * mdp.n_states**2 * mdp.reward.dtype.itemsize
+    )
     return _successor(mdp, *fit_policy(mdp, policy))
 
 
@@ -143,6 +151,7 @@ def successor(mdp: MDP, policy: Any = None) -> Float[Array, "... S S"]:
 def _successor(mdp: MDP, policy: Policy, shared: bool) -> Array:
     def one(mdp: MDP, policy: Policy) -> Array:
         matrix, _, impossible = follow(mdp, policy)
+        matrix = Dense(matrix.in_full()) if isinstance(matrix, Sparse) else matrix
         assert isinstance(matrix, Dense)
         inverse, undefined = tiled(_successor_kernel, mdp.n_states, matrix, impossible)
         return jnp.where(undefined[:, None], jnp.nan, _inverse(matrix.entries, inverse))

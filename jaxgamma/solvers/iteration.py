@@ -9,12 +9,11 @@ policy exists.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.batching import repeat, when
-from jaxgamma.linalg.lanes import best, choose, every, some, total
-from jaxgamma.linalg.matrix import Matrix, Series
+from jaxgamma.linalg.lanes import best, choose, every, some
+from jaxgamma.linalg.matrix import Cause, Matrix, Series
 from jaxgamma.model.dynamics import discounted, is_valid
 from jaxgamma.model.mdp import MDP
 from jaxgamma.solvers.results import Status
@@ -27,7 +26,6 @@ MARGIN = 4
 # In exact arithmetic every round raises some utility above all before it. After this many rounds
 # in which none rose, the gains are rounding.
 _PATIENCE = 3
-_CYCLE = 4  # Sweeps from one extrapolation to the next.
 
 
 class Problem(NamedTuple):
@@ -67,6 +65,12 @@ def pose(mdp: MDP) -> Problem:
     )
 
 
+def blame(cause: Array, otherwise: Array | Status) -> Array:
+    """The status for a failure that was not divergence."""
+    causes = [cause == Cause.OVERFLOW, cause == Cause.UNSOLVED]
+    return jnp.select(causes, [Status.INVALID, Status.NOT_CONVERGED], otherwise)
+
+
 def step_limit(n_states: int) -> int:
     """Good news may travel one state a round: once to find a convergent policy, once to improve."""
     return 4 * n_states + 100
@@ -91,11 +95,17 @@ class _State(NamedTuple):
     """Of `previous`."""
     record: Float[Array, "S B"]
     stalls: Int[Array, " B"]
-    overflow: Bool[Array, " B"]
+    cause: Int[Array, " B"]
+    """The worst of any failure so far."""
 
 
 def iterate(
-    problem: Problem, policy: Int[Array, "S B"], max_steps: Array | int, *, recover: bool = True
+    problem: Problem,
+    policy: Int[Array, "S B"],
+    max_steps: Array | int,
+    *,
+    recover: bool = True,
+    guess: Array | None = None,
 ) -> Outcome:
     """Improve `policy`, in the valid lanes. Without `recover`, the first divergence ends it."""
     eps = jnp.finfo(problem.reward.dtype).eps
@@ -106,7 +116,7 @@ def iterate(
         posed = problem.paying(jnp.where(searching, 0, problem.reward)) if recover else problem
         matrix = problem.matrix.take(policy)
         paid = jnp.where(policy == STOP, -1, choose(posed.reward, policy))
-        series = matrix.series(paid)
+        series = matrix.series(paid, guess=state.outcome.series)
         diverges = some(series.failed)
 
         utility, margin = series.total, MARGIN * eps * series.size
@@ -122,7 +132,9 @@ def iterate(
             def undo() -> Array:
                 """Take back the switches that led to divergence, if rounding could explain them."""
                 error = problem.rounding * (state.spread + matrix.apply(state.spread))
-                doubtful = was_searching | ~(state.gain > error) & ~series.overflow
+                doubtful = was_searching | ~(state.gain > error) & (
+                    series.cause == Cause.DIVERGENCE
+                )
                 return jnp.where(series.failed & doubtful, state.previous, policy)
 
             proposal = when(diverges & running, undo, proposal)
@@ -130,13 +142,11 @@ def iterate(
             stalls = jnp.where(diverges, state.stalls + _PATIENCE * all_undone, stalls)
 
         done = every(proposal == policy) | ~diverges & (stalls >= _PATIENCE)
-        overflow = state.overflow | series.overflow
+        cause = jnp.maximum(state.cause, series.cause)
         status = jnp.where(
             diverges, Status.UNBOUNDED, jnp.where(searching, Status.DIVERGENT, Status.OK)
         )
-        status = jnp.where(
-            jnp.where(diverges, series.overflow, searching & overflow), Status.INVALID, status
-        )
+        status = blame(jnp.where(diverges, series.cause, searching * cause), status)
         status = jnp.where(running & done, status.astype(jnp.int32), state.outcome.status)
         steps = state.outcome.steps + running
         running = running & ~done & (steps < max_steps)
@@ -149,42 +159,24 @@ def iterate(
             spread=jnp.where(diverges, state.spread, series.spread),
             record=jnp.where(diverges, state.record, jnp.maximum(record, utility)),
             stalls=stalls,
-            overflow=overflow,
+            cause=cause,
         )
 
     zeros, count = jnp.zeros_like(problem.reward[:, 0]), jnp.zeros_like(policy[0])
-    never = jnp.zeros_like(problem.valid)
     status = jnp.where(problem.valid, Status.NOT_CONVERGED, Status.INVALID).astype(jnp.int32)
     start = _State(
-        Outcome(policy, Series(zeros, zeros, zeros, zeros > 0, never), status, count),
+        Outcome(
+            policy,
+            Series(zeros if guess is None else guess, zeros, zeros, zeros > 0, count),
+            status,
+            count,
+        ),
         running=problem.valid & (count < max_steps),
         previous=jnp.full_like(policy, STOP),
         gain=zeros,
         spread=zeros,
         record=zeros - jnp.inf,
         stalls=count,
-        overflow=never,
+        cause=count,
     )
     return repeat(lambda state: state.running, step, start).outcome
-
-
-def greedy(problem: Problem, utility: Float[Array, "S B"]) -> Int[Array, "S B"]:
-    """The best action in each state if `utility` follows; an available one whatever it holds."""
-    limit = jnp.finfo(utility.dtype).max ** 0.5
-    action = best(problem.backup(jnp.where(jnp.abs(utility) < limit, utility, 0)))[1]
-    return jnp.where(choose(problem.reward, action) > -jnp.inf, action, best(problem.reward)[1])
-
-
-def guess_utility(problem: Problem) -> Float[Array, "S B"]:
-    """A few Bellman sweeps, extrapolated as a geometric series. They save whole eliminations."""
-
-    def sweep(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        utility, before = state
-        change = best(problem.backup(utility))[0] - utility
-        ratio = total(change * before) / total(before * before)
-        ratio = jnp.where((step % _CYCLE == _CYCLE - 1) & (ratio > 0), jnp.minimum(ratio, 0.99), 0)
-        return utility + change / (1 - ratio), change
-
-    first = best(problem.reward)[0]
-    cycles = 1 if len(first) <= 8 else 2  # The larger the model, the more an elimination costs.
-    return lax.fori_loop(0, cycles * _CYCLE, sweep, (first, first))[0]

@@ -14,16 +14,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.batching import over_batch, repeat, tiled
-from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.derivative import known, linear_solve, sum_series
 from jaxgamma.linalg.lanes import best, largest, some
-from jaxgamma.linalg.matrix import SINGULAR, Matrix
+from jaxgamma.linalg.matrix import SINGULAR, Matrix, OneRow
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import Policy, fit_policy, follow
 from jaxgamma.solvers.iteration import Problem, iterate, pose, step_limit
 from jaxgamma.solvers.results import Status
 
-_SHIFT = 4 * SINGULAR  # K is divided by this many eps more than λ, so that its series converges.
+
+def _shift(matrix: Matrix, eps: Any) -> Any:
+    """K is divided by this share more than λ, so that its series can still be summed."""
+    return eps**0.4 if matrix.one_at_a_time else 4 * SINGULAR * eps
 
 
 def spectral_radius(mdp: MDP, policy: Any = None) -> Float[Array, "..."]:
@@ -64,12 +66,11 @@ def _largest_kernel(mdp: MDP) -> tuple[Array, Array]:
 
 @jax.jit
 def _policy_kernel(matrix: Matrix, impossible: Bool[Array, "S B"]) -> Array:
-    assert isinstance(matrix, Dense)
     terms = matrix.roundings()
     rounding = (terms + 2) * jnp.finfo(terms.dtype).eps
     ones = jnp.ones_like(impossible, terms.dtype)[:, None]
     valid = ~some(impossible) & (rounding < 1)
-    return _noda(Problem(Dense(matrix.entries[:, None]), ones, rounding, valid))[0]
+    return _noda(Problem(OneRow(matrix), ones, rounding, valid))[0]
 
 
 class _State(NamedTuple):
@@ -85,6 +86,8 @@ def _noda(problem: Problem) -> tuple[Float[Array, " B"], Int[Array, "S B"]]:
     ones = jnp.ones_like(problem.reward[:, 0])
     problem, eps = problem.paying(1.0), jnp.finfo(ones.dtype).eps
     tolerance = 4 * (eps + jnp.sqrt(problem.rounding * eps))  # Roundings add like a random walk.
+    if problem.matrix.one_at_a_time:  # An iterative solve leaves a residual of up to that rounding.
+        tolerance = jnp.maximum(tolerance, 2 * problem.rounding)
 
     def measure(matrix: Matrix, running: Array, steps: Array) -> _State:
         def heaviest(states: Array) -> tuple[Array, Array]:
@@ -108,7 +111,9 @@ def _noda(problem: Problem) -> tuple[Float[Array, " B"], Int[Array, "S B"]]:
         return _State(matrix, radius, policy, tight, running, steps + 1)
 
     def rescale(state: _State) -> _State:
-        shrink = jnp.broadcast_to(1 / (state.radius * (1 + _SHIFT * eps)), problem.reward.shape)
+        shrink = jnp.broadcast_to(
+            1 / (state.radius * (1 + _shift(problem.matrix, eps))), problem.reward.shape
+        )
         posed = problem._replace(matrix=state.matrix.scale(shrink, ones), valid=state.running)
         found = iterate(posed, state.policy, step_limit(len(ones)), recover=False)
         moved = found.status == Status.OK
@@ -120,7 +125,7 @@ def _noda(problem: Problem) -> tuple[Float[Array, " B"], Int[Array, "S B"]]:
         )
         return new._replace(radius=radius, policy=policy, tight=tight & moved | state.tight)
 
-    start = measure(problem.matrix.without_bridges(), problem.valid, jnp.int32(0))
+    start = measure(problem.matrix.without_bridges(ones), problem.valid, jnp.int32(0))
     end = repeat(lambda state: state.running, rescale, start)
     return jnp.where(end.tight & problem.valid, end.radius, jnp.nan), end.policy
 
@@ -135,7 +140,7 @@ def _perron_root(params: tuple[Matrix, Array, Array]) -> Array:
     matrix, radius, live = params
     radius, eps = jax.lax.stop_gradient(radius), jnp.finfo(radius.dtype).eps
     matrix = matrix.scale(live / radius)  # With a radius of 1, no derivative overflows.
-    shifted = jax.lax.stop_gradient(matrix).scale(live / (1 + 4 * _SHIFT * eps))
+    shifted = jax.lax.stop_gradient(matrix).scale(live / (1 + 4 * _shift(matrix, eps)))
     right, left = (sum_series(m, live).total for m in (shifted, shifted.transpose()))
     pivot = jnp.arange(len(live)) == jnp.argmax(right / right.max() * left)
     member = live * tiled(_class_kernel, len(live), shifted, pivot, live)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxgamma.batching import over_batch
 from jaxgamma.model.arguments import as_array
-from jaxgamma.model.dynamics import outcomes
+from jaxgamma.model.dynamics import outcomes, require_rows
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import Policy, fit_policy, follow, is_deterministic
 from jaxgamma.model.sampling import require_count
@@ -37,6 +37,7 @@ def simulate(
     >>> print(states, actions)
     [2 1 0 0] [1 1 0 0]
     """
+    require_rows(mdp, "simulate")
     start, batch = jnp.asarray(as_array("start", start)), mdp.batch_shape
     if jnp.issubdtype(start.dtype, jnp.floating):
         if start.shape not in ((mdp.n_states,), (*batch, mdp.n_states)):

@@ -14,9 +14,10 @@ from jaxgamma.linalg.matrix import Matrix, Series
 from jaxgamma.model.dynamics import discounted
 from jaxgamma.model.mdp import MDP
 from jaxgamma.solvers.arguments import fit_initial, fit_limits, fit_number
-from jaxgamma.solvers.control import finish, first_policy, masked_backup
-from jaxgamma.solvers.iteration import Problem, iterate, nudge, pose, step_limit
+from jaxgamma.solvers.control import finish, masked_backup
+from jaxgamma.solvers.iteration import Problem, blame, iterate, nudge, pose, step_limit
 from jaxgamma.solvers.results import Solution, Status
+from jaxgamma.solvers.start import first_policy
 
 # Utility can creep upward for ever with a tiny residual, but only as the horizon keeps growing.
 _SETTLED = 1.05
@@ -113,7 +114,12 @@ def _kernel(
     reward = jnp.where(mdp.available, mdp.reward, 0)
 
     def running(state: _State) -> Array:
-        return (state.status == Status.NOT_CONVERGED) & (state.steps < max_steps) & begun
+        return (
+            (state.status == Status.NOT_CONVERGED)
+            & (state.steps < max_steps)
+            & ~some(state.series.failed)
+            & begun
+        )
 
     # Newton's method here is policy iteration. From a policy that converges, utility only rises.
     def step(state: _State) -> _State:
@@ -123,20 +129,20 @@ def _kernel(
             (policy * reward).sum(1) + entropy,
             (policy * jnp.abs(reward)).sum(1) + entropy + tau,
         )
-        new = problem.matrix.mix(policy).series(paid, sizes)
+        new = problem.matrix.mix(policy).series(paid, sizes, old)
         settled = every(
             (value - old.total <= 8 * eta * new.size) & (new.spread <= _SETTLED * old.spread)
         )
-        status = jnp.select(
-            [new.overflow, some(new.failed), settled],
-            [Status.INVALID, Status.UNBOUNDED, Status.OK],
-            Status.NOT_CONVERGED,
+        status = jnp.where(
+            some(new.failed),
+            blame(new.cause, Status.UNBOUNDED),
+            jnp.where(settled, Status.OK, Status.NOT_CONVERGED),
         )
         moved = _State(new, status.astype(jnp.int32), state.steps + 1)
         active = running(state)
         return jax.tree.map(lambda x, kept: jnp.where(active, x, kept), moved, state)
 
-    hard = iterate(problem, first_policy(problem, initial), step_limit(len(mdp.reward)))
+    hard = iterate(problem, first_policy(problem, initial)[0], step_limit(len(mdp.reward)))
     begun = hard.status == Status.OK
     start = _State(
         hard.series, jnp.where(begun, jnp.int32(Status.NOT_CONVERGED), hard.status), 0 * hard.steps

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxgamma.linalg.matrix import SINGULAR
+from jaxgamma.model.dynamics import in_full, require_rows
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.sampling import simplex, uniform
 from jaxgamma.solvers.admissibility import Certificate, certify
@@ -241,6 +242,8 @@ def _theorems_6_and_7(case: _Case, certificate: Certificate) -> tuple[Check, Che
 def _examine(model: MDP, key: PRNGKeyArray, variant: Array) -> Findings:
     if not isinstance(model, MDP) or model.batch_shape:
         raise TypeError("The paper's claims are about one MDP at a time, with no batch axes.")
+    require_rows(model, "Checking the paper's claims")
+    model = in_full(model)  # The successor matrix and the time route are dense anyway.
     certificate = certify(model)
     prospect, eta, weights = (
         draw_prospect(model, key, certificate),

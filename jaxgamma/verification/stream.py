@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxgamma.batching import on_cpu, tile_width
 from jaxgamma.devices import CPU_OPTIONS, on_each_device, unoptimised
+from jaxgamma.model.limits import require_memory
 from jaxgamma.model.mdp import MDP
 from jaxgamma.verification.check import Claim, Findings, SuiteClaim, judge
 from jaxgamma.verification.population import Population
@@ -69,16 +69,10 @@ class Stream:
         return self.width * self.tiles
 
     def check_memory(self) -> None:
-        devices = jax.local_devices()
-        entries = self.n_states**2 * (self.n_actions + 2)
-        needed = 8 * _COPIES * entries * self.width
-        shared = psutil.virtual_memory().available // len(devices)
-        free = (devices[0].memory_stats() or {}).get("bytes_limit", shared)
-        if needed > free:
-            raise ValueError(
-                f"{self.n_states} states and {self.n_actions} actions need about "
-                f"{needed / 2**30:,.1f} GiB on each device, and {free / 2**30:.1f} GiB is free."
-            )
+        needed = 8 * _COPIES * self.n_states**2 * (self.n_actions + 2) * self.width
+        require_memory(
+            f"{self.n_states} states and {self.n_actions} actions", needed, on_each_device=True
+        )
 
     def instance(self, seed: int, index: int) -> tuple[Any, PRNGKeyArray]:
         """The model and the key that the claims saw."""
@@ -154,7 +148,7 @@ def _program(stream: Stream) -> Any:
             for name, claim in stream.claims
         ]
         features = {name: x for findings in found.values() for name, x in findings.features.items()}
-        if isinstance(model, MDP):
+        if isinstance(model, MDP) and isinstance(model.transition, jax.Array):
             above_one = model.discount.reshape(*model.reward.shape, -1) > 1
             features["discount_above_one"] = (above_one & (model.transition > 0)).any()
         verdicts, ratios = zip(*judged, strict=True)

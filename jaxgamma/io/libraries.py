@@ -1,0 +1,106 @@
+"""Models written for QuantEcon and pymdptoolbox. Neither library is imported."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from jaxgamma.io.entries import Entries, Layout
+from jaxgamma.model.mdp import MDP
+
+
+def from_quantecon(ddp: Any) -> MDP:
+    """The model in a `quantecon.markov.DiscreteDP`, in product or state-action-pair form.
+
+    Sparse transitions become `Successors`. To vary the discount, follow with `replace`.
+
+    >>> from types import SimpleNamespace as DiscreteDP
+    >>> ddp = DiscreteDP(R=np.ones((1, 1)), Q=np.ones((1, 1, 1)), beta=0.5, s_indices=None)
+    >>> print(jg.solve(jg.from_quantecon(ddp)).utility)
+    [2.]
+    """
+    if not all(hasattr(ddp, name) for name in ("R", "Q", "beta", "s_indices")):
+        raise TypeError(f"from_quantecon takes a DiscreteDP, not {type(ddp).__name__}.")
+    if ddp.s_indices is None:
+        return MDP(ddp.Q, ddp.R, ddp.beta)
+    states, actions, rows = (
+        np.asarray(ddp.s_indices),
+        np.asarray(ddp.a_indices),
+        scipy.sparse.coo_array(ddp.Q),
+    )
+    pairs = rows.shape[1], int(actions.max()) + 1
+    entries = Entries(states[rows.row], actions[rows.row], rows.col, rows.data)
+    transition = Layout(entries, *pairs, scipy.sparse.issparse(ddp.Q)).transition()
+    reward = np.full(pairs, -np.inf, np.result_type(ddp.R, np.float32))
+    reward[states, actions] = ddp.R
+    return MDP(transition, reward, ddp.beta)
+
+
+def from_toolbox(P: Any, R: Any, discount: Any) -> MDP:
+    """A model in pymdptoolbox's layout, in which the action comes first.
+
+    Args:
+        P: `[A,S,S]`, or a sequence of A matrices `[S,S]`. Sparse ones become `Successors`.
+        R: `[S]`, `[S,A]`, `[A,S,S]`, or a sequence of A matrices `[S,S]`.
+        discount: In any shape that `MDP` takes, with the state first.
+
+    >>> stay, swap = np.eye(2), np.eye(2)[::-1]
+    >>> print(jg.solve(jg.from_toolbox([stay, swap], [0, 1], 0.5)).utility)
+    [1. 2.]
+    """
+    matrices = _matrices("P", P)
+    n_states, n_actions = matrices[0].shape[0], len(matrices)
+    if any(map(scipy.sparse.issparse, matrices)):
+        rows = scipy.sparse.vstack([scipy.sparse.coo_array(m) for m in matrices], "coo")
+        entries = Entries(rows.row % n_states, rows.row // n_states, rows.col, rows.data)
+        transition = Layout(entries, n_states, n_actions, sparse=True).transition()
+    else:
+        transition = np.stack(matrices, 1)
+    if scipy.sparse.issparse(R):
+        R = R.toarray()
+    if not _is_stack(R):
+        if np.shape(R) not in ((), (n_states,), (n_states, n_actions)):
+            raise ValueError(
+                f"R has shape {np.shape(R)}, "
+                f"but a table of rewards is [S, A], here {n_states, n_actions}."
+            )
+        return MDP(transition, R, discount)
+    rewards = _matrices("R", R)
+    if (len(rewards), rewards[0].shape) != (n_actions, matrices[0].shape):
+        raise ValueError(f"R has {len(rewards)} matrices of shape {rewards[0].shape}, unlike P.")
+    expected = [
+        _expected(scipy.sparse.coo_array(p), r) for p, r in zip(matrices, rewards, strict=True)
+    ]
+    return MDP(transition, np.stack(expected, 1), discount)
+
+
+def _is_stack(R: Any) -> bool:
+    """Whether it holds a matrix for each action. A sequence of sparse ones has no `ndim` of 3."""
+    listed = isinstance(R, list | tuple) or getattr(R, "dtype", None) == np.dtype(object)
+    return np.ndim(R[0]) == 2 if listed else np.ndim(R) == 3
+
+
+def _matrices(name: str, stack: Any) -> list[Any]:
+    matrices = (
+        []
+        if scipy.sparse.issparse(stack)
+        else [m if scipy.sparse.issparse(m) else np.asarray(m) for m in stack]
+    )
+    shapes = sorted({m.shape for m in matrices})
+    if len(shapes) != 1 or len(shapes[0]) != 2 or shapes[0][0] != shapes[0][1]:
+        raise ValueError(
+            f"{name} must hold one square matrix [S, S] for each action, "
+            f"but its shapes are {shapes}. "
+            "For [S, A, S], use MDP itself."
+        )
+    return matrices
+
+
+def _expected(p: Any, reward: Any) -> np.ndarray:
+    p.eliminate_zeros()
+    paid = (scipy.sparse.csr_array(reward) if scipy.sparse.issparse(reward) else reward)[
+        p.row, p.col
+    ]
+    total = np.bincount(p.row, p.data, p.shape[0])
+    mean = np.bincount(p.row, p.data * paid, p.shape[0]) / np.where(total > 0, total, 1)
+    return mean.astype(np.result_type(reward.dtype, np.float32))

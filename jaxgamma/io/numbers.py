@@ -1,0 +1,60 @@
+"""Numbers as people type them and spreadsheets save them."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}%?")  # 1,234 or 1.234
+_SPACES = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))|\s+(?=%)")
+_PLAIN = re.compile(r"[+-]?(?:\d+\.?(\d*)|\.(\d+))([eE][+-]?\d+)?", re.ASCII)
+_GROUPED = {
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{other}\d{{3}})+(\{mark}\d*)?")
+    for mark, other in (".,", ",.")
+}
+
+
+class Number(NamedTuple):
+    value: float
+    slack: float
+    """How far rounding to the digits typed could have moved it; 0 for what looks exact."""
+
+
+def decimal_mark(cells: Iterable[str], default: str) -> str | None:
+    """The mark that the cells show to be the decimal one, or else `default`; None if that is ''."""
+    for cell in cells:
+        marks = re.findall("[.,]", cell)
+        if (
+            marks
+            and marks.count(marks[-1]) == 1
+            and not _EITHER_WAY.fullmatch(cell.strip("()").replace("−", "-"))
+        ):
+            return marks[-1]
+    return default or None
+
+
+def parse(cell: str, mark: str | None) -> Number:
+    """Also takes 1/3, 25%, 1,234.5, (2) for −2, and -inf."""
+    text = _SPACES.sub("", cell.replace("−", "-"))
+    if text.lower() in ("-inf", "-infinity", "-∞"):
+        return Number(float("-inf"), 0)
+    if fraction := re.fullmatch(r"([+-]?\d{1,18}) */ *([1-9]\d{0,17})", text):
+        return Number(int(fraction[1]) / int(fraction[2]), 0)
+    text = re.sub(r"^\((.*)\)$", r"-\1", text)
+    text, shift = (text[:-1], 2) if text.endswith("%") else (text, 0)
+    if mark is None and re.search("[.,]", text):
+        raise ValueError("could have a decimal or a thousands mark. Add a digit, or drop the mark")
+    if mark and _GROUPED[mark].fullmatch(text):
+        text = text.replace("," if mark == "." else ".", "")
+    if mark == ",":
+        text = text.translate(str.maketrans(",.", ".,"))
+    plain = _PLAIN.fullmatch(text)
+    if not plain or abs(float(text)) == float("inf"):
+        raise ValueError(
+            f"is not a number with the file's decimal mark {mark or '.'!r}"
+            if re.search("[.,]", text)
+            else "is not a number"
+        )
+    digits = len(plain[1] or plain[2] or "") + shift - int((plain[3] or "e0")[1:6])
+    # 0.5 is exact, 0.33 was rounded, and 0.166 may have been cut short.
+    slack = 0.0 if digits < 2 else 0.005 if digits == 2 else 10.0**-digits
+    return Number(float(text) / 10**shift, slack)

@@ -1,0 +1,211 @@
+"""A model as a table with one row for each transition."""
+
+import csv
+import io
+import itertools
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgamma.io.archive import PathLike
+from jaxgamma.io.atomic import replacing
+from jaxgamma.io.entries import Entries, Layout
+from jaxgamma.io.numbers import decimal_mark, parse
+from jaxgamma.io.sheet import Sheet, read_sheet
+from jaxgamma.model.mdp import MDP
+from jaxgamma.model.transitions import Successors
+from jaxgamma.model.validation import SUM_TOLERANCE
+
+_NAMES, _NUMBERS = ("state", "action", "next_state"), ("probability", "reward", "discount")
+_DENSE_ENTRIES = 2**22  # A larger table loads as Successors.
+_MOST_SLACK = 0.02  # Probabilities further than this from summing to 1 are not merely rounded.
+_FORMULA = tuple("=+-@")
+
+
+def read_table(path: PathLike, discount: Any = None) -> MDP:
+    sheet = read_sheet(path, _NAMES + _NUMBERS[:2], _NUMBERS[2:])
+    if discount is None and "discount" not in sheet.columns:
+        raise ValueError("it has no discount column. Add one, or give a discount (--discount).")
+    if sheet.ignored:
+        _notice(path, f"ignored the columns {', '.join(map(repr, sheet.ignored))}.")
+    states, actions, (state, action, next_state) = _number_names(sheet)
+    numbers, slack = _read_numbers(sheet, _NUMBERS if discount is None else _NUMBERS[:2])
+    _, first, pair = np.unique(
+        state * len(actions) + action, return_index=True, return_inverse=True
+    )
+    probability = _renormalised(path, sheet, numbers["probability"], slack, first, pair)
+
+    # A state with no rows returns to itself, unpaid and undiscounted, under the first action.
+    ends = np.arange(state.max() + 1, len(states))
+    _notice_lookalikes(path, states, len(ends))
+    rows = state, action, next_state, probability
+    entries = Entries(
+        *map(np.concatenate, zip(rows, (ends, 0 * ends, ends, np.ones(len(ends))), strict=True))
+    )
+    pairs = len(states), len(actions)
+    layout = Layout(entries, *pairs, sparse=len(states) ** 2 * len(actions) > _DENSE_ENTRIES)
+
+    def by_pair(values: np.ndarray, absent: float, at_ends: float) -> np.ndarray:
+        table = np.full(pairs, absent)
+        table[state[first], action[first]], table[ends, 0] = values, at_ends
+        return table
+
+    reward = by_pair(
+        np.bincount(pair, probability * np.where(probability > 0, numbers["reward"], 0)), -np.inf, 0
+    )
+    if discount is None:
+        given = numbers["discount"]
+        by_next_state = (given != given[first][pair]).any()
+        discount = (
+            layout.average(np.append(given, np.ones(len(ends))))
+            if by_next_state
+            else by_pair(given[first], 0.0, 1)
+        )
+    elif np.ndim(discount) == 0:
+        discount = by_pair(discount, discount * 1.0, 1)
+    return MDP(layout.transition(), reward, discount, states=states, actions=actions)
+
+
+def _notice(path: PathLike, text: str) -> None:
+    warnings.warn(f"{path}: {text}", stacklevel=4)
+
+
+def _fault(sheet: Sheet, row: int, text: str) -> ValueError:
+    state, action = (sheet.columns[name][row] for name in _NAMES[:2])
+    return ValueError(f"line {sheet.lines[row]} (state {state!r}, action {action!r}): {text}.")
+
+
+def _number_names(sheet: Sheet) -> tuple[list[str], list[str], list[np.ndarray]]:
+    """States and actions in order of appearance, those without rows last; and the rows' own."""
+    for name in _NAMES:
+        if "" in sheet.columns[name]:
+            raise _fault(sheet, sheet.columns[name].index(""), f"{name} is empty")
+    columns = [[_unguard(cell) for cell in sheet.columns[name]] for name in _NAMES]
+    states, actions = (
+        {name: i for i, name in enumerate(dict.fromkeys(cells))}
+        for cells in (columns[0] + columns[2], columns[1])
+    )
+    numbers = [
+        np.array([known[cell] for cell in cells])
+        for known, cells in zip((states, actions, states), columns, strict=True)
+    ]
+    return list(states), list(actions), numbers
+
+
+def _notice_lookalikes(path: PathLike, states: list[str], n_ends: int) -> None:
+    """A slip in a next state's name would quietly make a terminal state."""
+
+    def plain(name: str) -> str:
+        return "".join(name.casefold().split()).removesuffix(".0").lstrip("0")
+
+    with_rows = {plain(name): name for name in states[: len(states) - n_ends]}
+    for name in states[len(states) - n_ends :]:
+        if plain(name) in with_rows:
+            _notice(
+                path,
+                f"{name!r} has no rows, so it is terminal. Was {with_rows[plain(name)]!r} meant?",
+            )
+
+
+def _read_numbers(sheet: Sheet, names: tuple[str, ...]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Each column's values, and the probabilities' slack."""
+    distinct = dict.fromkeys(itertools.chain(*(sheet.columns[name] for name in names)))
+    default = "." if sheet.delimiter != ";" and not any("," in cell for cell in distinct) else ""
+    mark, parsed = decimal_mark(distinct, default), {}
+    for name in names:
+        cells = sheet.columns[name]
+        for cell in dict.fromkeys(cells):
+            try:
+                parsed[cell] = parse(cell, mark)
+            except ValueError as error:
+                raise _fault(
+                    sheet,
+                    cells.index(cell),
+                    f"{name} {cell!r} {error}" if cell else f"{name} is empty",
+                ) from None
+            value = parsed[cell].value
+            if (name != "reward" and value < 0) or (
+                name == "probability" and value > 1 + SUM_TOLERANCE
+            ):
+                raise _fault(
+                    sheet,
+                    cells.index(cell),
+                    f"{name} {cell!r} is {'negative' if value < 0 else 'above 1'}",
+                )
+    values = {
+        name: np.array([parsed[cell].value for cell in sheet.columns[name]]) for name in names
+    }
+    return values, np.array([parsed[cell].slack for cell in sheet.columns["probability"]])
+
+
+def _renormalised(
+    path: PathLike,
+    sheet: Sheet,
+    probability: np.ndarray,
+    slack: np.ndarray,
+    first: np.ndarray,
+    pair: np.ndarray,
+) -> np.ndarray:
+    total = np.bincount(pair, probability)
+    miss = np.abs(total - 1)
+    wrong = (
+        miss
+        > np.minimum(np.bincount(pair, slack * (probability % 1 > 0)), _MOST_SLACK) + SUM_TOLERANCE
+    )
+    if wrong.any():
+        row = first[wrong].min()
+        raise _fault(
+            sheet,
+            row,
+            f"the probabilities of this state and action sum to {total[pair[row]]:.7g}, not 1",
+        )
+    if (rounded := miss > SUM_TOLERANCE).any():
+        row = first[rounded].min()
+        _notice(
+            path,
+            f"renormalised the rounded probabilities of {rounded.sum()} state-action pair(s), "
+            f"first on line {sheet.lines[row]}, where they sum to {total[pair[row]]:.7g}.",
+        )
+    return probability / total[pair]
+
+
+def _guard(name: str) -> str:
+    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    return "'" + name if name.lstrip("'").startswith(_FORMULA) else name
+
+
+def _unguard(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and cell.lstrip("'").startswith(_FORMULA) else cell
+
+
+def write_table(path: PathLike, mdp: MDP, delimiter: str) -> None:
+    if mdp.batch_shape:
+        raise ValueError("a table holds one model. Save a batch as .npz.")
+    mdp = jax.device_get(mdp)
+    states = mdp.states or tuple(map(str, range(mdp.n_states)))
+    actions = mdp.actions or tuple(map(str, range(mdp.n_actions)))
+    if lost := [
+        name for name in states + actions if not name or name != name.strip() or "\r" in name
+    ]:
+        raise ValueError(f"the name {lost[0]!r} would not survive in a table. Save as .npz.")
+    sparse = isinstance(mdp.transition, Successors)
+    probability = mdp.transition.probability if sparse else mdp.transition
+    s, a, j = np.nonzero(probability)
+    discount = np.broadcast_to(mdp.discount.reshape(*mdp.reward.shape, -1), probability.shape)
+    targets = mdp.transition.index[s, a, j] if sparse else j
+    names = (
+        [_guard(known[i]) for i in column]
+        for known, column in ((states, s), (actions, a), (states, targets))
+    )
+    numbers = (
+        x.astype(float).tolist()
+        for x in (probability[s, a, j], mdp.reward[s, a], discount[s, a, j])
+    )
+    with replacing(path) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
+        csv.writer(text, delimiter=delimiter).writerows(
+            itertools.chain([_NAMES + _NUMBERS], zip(*names, *numbers, strict=True))
+        )
+        text.detach()

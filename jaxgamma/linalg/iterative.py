@@ -1,0 +1,188 @@
+"""Matrices that are too large to store in full. Where they have lanes, they have exactly one."""
+
+import dataclasses
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgamma.batching import repeat
+from jaxgamma.linalg.krylov import approximate, sum_iteratively
+from jaxgamma.linalg.lanes import choose
+from jaxgamma.linalg.matrix import Matrix, Series
+
+_WORK = 2 * 10**10  # A solve gives up once a turn would multiply about this many entries.
+_SPARE_TERMS = (
+    4  # An iterative solve must be able to get its residual below one product's rounding.
+)
+
+
+def _laneless(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x[..., 0], tree)
+
+
+class Iterative(Matrix):
+    """Its series is found by iteration."""
+
+    one_at_a_time = True
+
+    @abstractmethod
+    def _product(self, x: Float[Array, " S"]) -> Float[Array, "*rows"]:
+        """M x, without lanes."""
+
+    @abstractmethod
+    def _cost(self) -> int:
+        """About how many entries a product touches."""
+
+    def apply(self, x: Array) -> Array:
+        return self._product(x) if x.ndim == 1 else _laneless(self)._product(x[:, 0])[..., None]
+
+    def transpose(self) -> Matrix:
+        return _Transposed(self)
+
+    def series(
+        self, b: Array, magnitude: Array | None = None, guess: Series | None = None
+    ) -> Series:
+        zeros = jnp.zeros_like(b)
+        guess = guess or Series(zeros, zeros, zeros, zeros, zeros[0])
+        eta = (self.roundings()[0] + 2) * jnp.finfo(b.dtype).eps
+        found = sum_iteratively(
+            _laneless(self)._product,
+            lambda marked: self.reaching(marked[:, None], b.dtype)[:, 0],
+            *_laneless((b, jnp.abs(b) if magnitude is None else magnitude, guess)),
+            eta,
+            max_sweeps=min(max(_WORK // _laneless(self)._cost(), 2**14), 2**20),
+        )
+        return jax.tree.map(lambda x: x[..., None], found)
+
+    def rough_solve(
+        self, b: Float[Array, "S 1"], reduction: float, iterations: int
+    ) -> Float[Array, "S 1"]:
+        """Roughly (I − M)⁻¹ b, unchecked. It may be NaN."""
+        return approximate(_laneless(self)._product, b[:, 0], reduction, iterations)[:, None]
+
+    def without_bridges(self, like: Array) -> Self:
+        """Drop the states from which every path ends."""
+
+        def trim(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            lasting = self.leads_to(state[0], like.dtype).reshape(len(like), -1, 1).any(1)
+            return lasting, (lasting != state[0]).any(0)
+
+        everywhere = jnp.ones_like(like, bool)
+        lasting = repeat(lambda state: state[1], trim, (everywhere, everywhere[0]))[0]
+        return self.scale(jnp.ones_like(self.apply(like)), lasting.astype(like.dtype))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sparse(Iterative):
+    """J entries in each row. A column may be listed more than once."""
+
+    index: Int[Array, "*rows J B"]
+    entries: Float[Array, "*rows J B"]
+
+    def _gather(self, x: Array) -> Array:
+        return x.at[self.index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def _product(self, x: Array) -> Array:
+        return (self.entries * self._gather(x)).sum(-1)
+
+    def _cost(self) -> int:
+        return self.entries.size
+
+    def take(self, index: Array) -> Self:
+        return type(self)(choose(self.index, index), choose(self.entries, index))
+
+    def mix(self, weights: Array) -> Self:
+        shape = (len(weights), -1, *weights.shape[2:])
+        return type(self)(
+            self.index.reshape(shape), (weights[:, :, None] * self.entries).reshape(shape)
+        )
+
+    def scale(self, rows: Array, columns: Array | None = None) -> Self:
+        if columns is None:
+            return type(self)(self.index, self.entries * rows[..., None])
+        entries = self.entries * jnp.expand_dims(rows, rows.ndim - columns.ndim + 1)
+        return type(self)(self.index, entries * self._gather(columns.ravel()))
+
+    def roundings(self) -> Array:
+        terms = jnp.full(1, self.entries.shape[-2] + _SPARE_TERMS, self.entries.dtype)
+        return jnp.where((self.entries >= 0).all(), terms, jnp.inf)
+
+    def in_full(self) -> Float[Array, "*rows S"]:
+        """Without lanes."""
+        full = jnp.zeros((*self.index.shape[:-1], len(self.index)), self.entries.dtype)
+        return full.at[(*jnp.indices(self.index.shape, sparse=True)[:-1], self.index)].add(
+            self.entries
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MatrixFree(Iterative):
+    """x ↦ left·expect(right·x), which is `[S,A]`, or that summed over A."""
+
+    params: Any
+    used: Bool[Array, "S A B"]
+    """Elsewhere `expect` may return anything."""
+    left: Float[Array, "S A B"]
+    right: Float[Array, "S B"]
+    expect: Callable[..., Array] = dataclasses.field(metadata={"static": True})
+    square: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def _product(self, x: Array) -> Array:
+        with jax.default_matmul_precision("highest"):
+            expected = self.expect(self.right * x, *self.params).astype(x.dtype)
+        rows = self.left * jnp.where(self.used, expected, 0)
+        return rows.sum(1) if self.square else rows
+
+    def _cost(self) -> int:
+        return 10 * self.left.size
+
+    def take(self, index: Array) -> Self:
+        chosen = jax.nn.one_hot(index, self.left.shape[1], dtype=bool, axis=1)
+        return dataclasses.replace(self, used=self.used & chosen, square=True)
+
+    def mix(self, weights: Array) -> Self:
+        return dataclasses.replace(self, left=self.left * weights, square=True)
+
+    def scale(self, rows: Array, columns: Array | None = None) -> Self:
+        left = self.left * (rows[:, None] if self.square else rows)
+        return dataclasses.replace(
+            self, left=left, right=self.right if columns is None else self.right * columns
+        )
+
+    def roundings(self) -> Array:
+        """Unknown, so those of a sum over all states whose errors add like a random walk."""
+        terms = jnp.full(1, math.isqrt(len(self.left)) + 2 * _SPARE_TERMS, self.left.dtype)
+        return jnp.where(jnp.isfinite(self.left).all(), terms, jnp.inf)
+
+    def reaching(self, marked: Array, dtype: Any) -> Array:
+        """With no rows to follow, every state may."""
+        return marked | marked.any(0, keepdims=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Transposed(Iterative):
+    """Only for solving with."""
+
+    inner: Iterative
+
+    def _product(self, x: Array) -> Array:
+        return jax.vjp(self.inner._product, x)[1](x)[0]
+
+    def _cost(self) -> int:
+        return self.inner._cost()
+
+    def roundings(self) -> Array:
+        return 4 * self.inner.roundings()  # A column may be much longer than any row.
+
+    def take(self, *_: Any) -> Self:
+        raise TypeError("A transposed matrix has no rows to choose from.")
+
+    mix = scale = take

@@ -1,0 +1,62 @@
+"""What the constructor can learn of an `Operator` by calling it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from jaxgamma.model.transitions import Operator
+
+
+def prepare(operator: Operator, dtype: DTypeLike) -> Operator:
+    """Check its shape, and make `params` of the traced values that `expect` closes over."""
+    params = operator.params if isinstance(operator.params, tuple | list) else (operator.params,)
+    params = jax.tree.map(jnp.asarray, tuple(params))
+    example, pairs = (
+        jax.ShapeDtypeStruct((operator.n_states,), dtype),
+        (operator.n_states, operator.n_actions),
+    )
+    with jax.default_matmul_precision("highest"):
+        traced, result = jax.make_jaxpr(operator.expect, return_shape=True)(example, *params)
+    if getattr(result, "shape", None) != pairs:
+        raise ValueError(
+            f"expect returns shape {getattr(result, 'shape', None)}, but it must return {pairs}."
+        )
+    if not any(isinstance(x, jax.core.Tracer) for x in traced.consts):
+        return dataclasses.replace(operator, params=params)
+    jaxpr = traced.jaxpr
+
+    def expect(u: Array, constants: Any, leaves: Any) -> Array:
+        return jax.core.eval_jaxpr(jaxpr, constants, u, *leaves)[0]
+
+    return Operator(
+        expect, *pairs, ([jnp.asarray(x) for x in traced.consts], jax.tree.leaves(params))
+    )
+
+
+def expectation(operator: Operator, u: Float[Array, " S"]) -> Float[Array, "S A"]:
+    with jax.default_matmul_precision("highest"):
+        return operator.expect(u, *operator.params).astype(u.dtype)
+
+
+@jax.jit
+def survey(
+    operator: Operator, might_end: Bool[Array, ""], like: Array
+) -> tuple[Float[Array, "S A"], Bool[Array, "S A"]]:
+    """Row sums and, if any state might be terminal, the rows that only return to their own state.
+
+    Those are the rows that never change any bit of the state's number.
+    """
+    operator, states = lax.stop_gradient(operator), jnp.arange(operator.n_states)
+    sums = expectation(operator, jnp.ones(operator.n_states, like.dtype))
+
+    def keeps(step: Array, so_far: Array) -> Array:
+        marked = (states >> (step // 2)) & 1 == step % 2
+        return so_far & (marked[:, None] | (expectation(operator, marked.astype(like.dtype)) == 0))
+
+    steps = jnp.where(might_end, 2 * operator.n_states.bit_length(), 0)
+    return sums, lax.fori_loop(0, steps, keeps, jnp.ones_like(sums, bool) & might_end)

@@ -1,0 +1,81 @@
+"""Where policy iteration starts. Nothing here is trusted: a poor guess only costs rounds."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxgamma.batching import repeat
+from jaxgamma.linalg.iterative import Iterative
+from jaxgamma.linalg.lanes import best, choose, total
+from jaxgamma.model.policy import is_deterministic
+from jaxgamma.solvers.iteration import Problem
+
+_CYCLE = 4  # Sweeps from one extrapolation to the next.
+_ROUGH_ROUNDS, _ROUGH_REDUCTION, _ROUGH_ITERATIONS = 30, 0.05, 10
+
+
+def first_policy(problem: Problem, initial: Array | None) -> tuple[Int[Array, "S B"], Array | None]:
+    """Available actions, and a guess of their utility. `initial` is the user's guess of either."""
+    if initial is not None and is_deterministic(initial):
+        allowed = choose(problem.reward > -jnp.inf, initial)
+        return jnp.where(allowed, initial.astype(jnp.int32), best(problem.reward)[1]), None
+    if isinstance(problem.matrix, Iterative):
+        return _rough_iteration(problem, problem.matrix, initial)
+    return _greedy(problem, _extrapolate(problem) if initial is None else initial), None
+
+
+def _greedy(problem: Problem, utility: Float[Array, "S B"]) -> Int[Array, "S B"]:
+    """The best action in each state if `utility` follows; an available one whatever it holds."""
+    limit = jnp.finfo(utility.dtype).max ** 0.5
+    action = best(problem.backup(jnp.where(jnp.abs(utility) < limit, utility, 0)))[1]
+    return jnp.where(choose(problem.reward, action) > -jnp.inf, action, best(problem.reward)[1])
+
+
+def _extrapolate(problem: Problem) -> Float[Array, "S B"]:
+    """A few Bellman sweeps, extrapolated as a geometric series. They save whole eliminations."""
+
+    def sweep(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        utility, before = state
+        change = best(problem.backup(utility))[0] - utility
+        ratio = total(change * before) / total(before * before)
+        ratio = jnp.where((step % _CYCLE == _CYCLE - 1) & (ratio > 0), jnp.minimum(ratio, 0.99), 0)
+        return utility + change / (1 - ratio), change
+
+    first = best(problem.reward)[0]
+    cycles = 1 if len(first) <= 8 else 2  # The larger the model, the more an elimination costs.
+    return lax.fori_loop(0, cycles * _CYCLE, sweep, (first, first))[0]
+
+
+def _rough_iteration(
+    problem: Problem, matrix: Iterative, initial: Array | None
+) -> tuple[Array, Array]:
+    """Policy iteration on loose solves, as an exact one is wasted on a passing policy."""
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        policy, utility, gain, _, steps = state
+        utility = utility + matrix.take(policy).rough_solve(
+            gain, _ROUGH_REDUCTION, _ROUGH_ITERATIONS
+        )
+        top, better = best(problem.backup(utility))
+        # A residual that grows this much belongs to a divergent policy, or to a failed solve.
+        sound = jnp.abs(top - utility).max() < 100 * jnp.abs(gain).max()
+        moving = sound & (better != policy).any() & (steps < _ROUGH_ROUNDS)
+        return (
+            jnp.where(sound, better, policy),
+            jnp.where(sound, utility, state[1]),
+            top - utility,
+            moving,
+            steps + 1,
+        )
+
+    utility = (
+        jnp.zeros_like(problem.reward[:, 0])
+        if initial is None
+        else jnp.nan_to_num(initial, posinf=0, neginf=0)
+    )
+    top, policy = best(problem.reward if initial is None else problem.backup(utility))
+    start: tuple[Array, ...] = policy, utility, top - utility, problem.valid[0], jnp.int32(0)
+    policy, utility = repeat(lambda state: state[3], step, start)[:2]
+    return jnp.where(
+        choose(problem.reward, policy) > -jnp.inf, policy, best(problem.reward)[1]
+    ), utility
