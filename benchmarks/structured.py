@@ -3,6 +3,7 @@
 python -m benchmarks.structured
 """
 
+import dataclasses
 import resource
 
 import jax
@@ -32,10 +33,15 @@ def value_iteration(mdp: jg.MDP) -> jax.Array:
 
 def inventory() -> None:
     mdp = jg.examples.inventory()
+    plain = mdp.replace(transition=dataclasses.replace(mdp.transition, expect_policy=None))
     times = race(
-        {"solve": lambda: jg.solve(mdp, tolerance=ACCURACY), "sweeps": lambda: value_iteration(mdp)}
+        {
+            "solve": lambda: jg.solve(mdp, tolerance=ACCURACY),
+            "plain": lambda: jg.solve(plain, tolerance=ACCURACY),
+            "sweeps": lambda: value_iteration(mdp),
+        }
     )
-    ours, sweeps = times.values()
+    ours, plainly, sweeps = times.values()
     np.testing.assert_allclose(ours.result.utility, sweeps.result, atol=2 * ACCURACY, rtol=0)
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(
@@ -44,6 +50,7 @@ def inventory() -> None:
     print(
         f"  value iteration {sweeps.best:.3f} s, {sweeps.best / ours.best:.1f}x; peak {memory:.2f} GiB"
     )
+    print(f"  without expect_policy {plainly.best:.3f} s, {sweeps.best / plainly.best:.1f}x")
 
 
 def expect(utility: jax.Array, *chains: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -107,7 +108,13 @@ def inventory() -> MDP:
     left_over = demand @ np.eye(101)[np.maximum(stock - units, 0)]
     profit = (np.minimum(stock, units) @ demand)[:, None] - 0.2 * units - 0.8 * (units > 0)
     return MDP(
-        Operator(_restock, 1010, 101, (jnp.asarray(left_over), jnp.asarray(rates))),
+        Operator(
+            _restock,
+            1010,
+            101,
+            (jnp.asarray(left_over), jnp.asarray(rates)),
+            expect_policy=_restock_by,
+        ),
         reward=np.repeat(np.where(stock + units <= 100, profit, -np.inf), 10, axis=0),
         discount=np.tile(0.97 + grid, 101),
     )
@@ -118,6 +125,13 @@ def _restock(utility: Array, left_over: Array, rates: Array) -> Array:
     units = np.arange(101)
     after_delivery = by_stock[np.minimum(units[:, None] + units, 100)].swapaxes(1, 2)
     return (left_over @ after_delivery.reshape(101, -1)).reshape(1010, 101)
+
+
+def _restock_by(utility: Array, orders: Array, left_over: Array, rates: Array) -> Array:
+    by_rate = jnp.pad(rates @ utility.reshape(101, 10).T, ((0, 0), (0, 100)), mode="edge")
+    windows = jax.vmap(lambda rate, order: jax.lax.dynamic_slice(by_rate, (rate, order), (1, 101)))
+    after_delivery = windows(np.arange(1010, dtype=orders.dtype) % 10, orders).reshape(101, 10, 101)
+    return (left_over[:, None] * after_delivery).sum(-1).ravel()
 
 
 def _tauchen(

@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgamma.batching import repeat
+from jaxgamma.batching import SMALL, repeat, when
 from jaxgamma.linalg.krylov import approximate, sum_iteratively
-from jaxgamma.linalg.lanes import choose
+from jaxgamma.linalg.lanes import add_up, choose
 from jaxgamma.linalg.matrix import Matrix, Series
 
 _WORK = 2 * 10**10  # A solve gives up once a turn would multiply about this many entries.
@@ -23,6 +24,10 @@ _SPARE_TERMS = (
 
 def _laneless(tree: Any) -> Any:
     return jax.tree.map(lambda x: x[..., 0], tree)
+
+
+def _gather(x: Array, index: Array) -> Array:
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 class Iterative(Matrix):
@@ -62,8 +67,12 @@ class Iterative(Matrix):
     def rough_solve(
         self, b: Float[Array, "S 1"], reduction: float, iterations: int
     ) -> Float[Array, "S 1"]:
-        """Roughly (I − M)⁻¹ b, unchecked. It may be NaN."""
-        return approximate(_laneless(self)._product, b[:, 0], reduction, iterations)[:, None]
+        """Roughly (I − M)⁻¹ b, by BiCGSTAB or, if that made no headway, by as many sweeps."""
+        x = approximate(_laneless(self)._product, b[:, 0], reduction, iterations)[:, None]
+        lost = ~(jnp.abs(b + self.apply(x) - x).max() < jnp.abs(b).max())
+        return when(
+            lost, lambda: lax.fori_loop(0, 2 * iterations, lambda _, x: b + self.apply(x), b), x
+        )
 
     def without_bridges(self, like: Array) -> Self:
         """Drop the states from which every path ends."""
@@ -85,11 +94,12 @@ class Sparse(Iterative):
     index: Int[Array, "*rows J B"]
     entries: Float[Array, "*rows J B"]
 
-    def _gather(self, x: Array) -> Array:
-        return x.at[self.index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
     def _product(self, x: Array) -> Array:
-        return (self.entries * self._gather(x)).sum(-1)
+        width = self.index.shape[-1]
+        if width > SMALL:
+            return (self.entries * _gather(x, self.index)).sum(-1)
+        # Written out, the gather and the sum fuse, and no array of the matrix's size is made.
+        return add_up(self.entries[..., j] * _gather(x, self.index[..., j]) for j in range(width))
 
     def _cost(self) -> int:
         return self.entries.size
@@ -107,11 +117,11 @@ class Sparse(Iterative):
         if columns is None:
             return type(self)(self.index, self.entries * rows[..., None])
         entries = self.entries * jnp.expand_dims(rows, rows.ndim - columns.ndim + 1)
-        return type(self)(self.index, entries * self._gather(columns.ravel()))
+        return type(self)(self.index, entries * _gather(columns.ravel(), self.index))
 
     def roundings(self) -> Array:
         terms = jnp.full(1, self.entries.shape[-2] + _SPARE_TERMS, self.entries.dtype)
-        return jnp.where((self.entries >= 0).all(), terms, jnp.inf)
+        return jnp.where(self.entries.min() >= 0, terms, jnp.inf)
 
     def in_full(self) -> Float[Array, "*rows S"]:
         """Without lanes."""
@@ -132,18 +142,29 @@ class MatrixFree(Iterative):
     left: Float[Array, "S A B"]
     right: Float[Array, "S B"]
     expect: Callable[..., Array] = dataclasses.field(metadata={"static": True})
+    expect_policy: Callable[..., Array] | None = dataclasses.field(metadata={"static": True})
+    action: Int[Array, "S B"] | None = None
+    """The rows taken, where `expect_policy` computes just those. A is then 1."""
     square: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def _product(self, x: Array) -> Array:
         with jax.default_matmul_precision("highest"):
-            expected = self.expect(self.right * x, *self.params).astype(x.dtype)
-        rows = self.left * jnp.where(self.used, expected, 0)
+            if self.action is None or self.expect_policy is None:
+                expected = self.expect(self.right * x, *self.params)
+            else:
+                expected = self.expect_policy(self.right * x, self.action, *self.params)[:, None]
+        rows = self.left * jnp.where(self.used, expected.astype(x.dtype), 0)
         return rows.sum(1) if self.square else rows
 
     def _cost(self) -> int:
-        return 10 * self.left.size
+        return 100 * self.left.size
 
     def take(self, index: Array) -> Self:
+        if self.expect_policy is not None:
+            used, left = (choose(x, index)[:, None] for x in (self.used, self.left))
+            return dataclasses.replace(
+                self, used=used, left=left, action=jnp.maximum(index, 0), square=True
+            )
         chosen = jax.nn.one_hot(index, self.left.shape[1], dtype=bool, axis=1)
         return dataclasses.replace(self, used=self.used & chosen, square=True)
 

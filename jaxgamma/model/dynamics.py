@@ -37,13 +37,18 @@ def discounted(mdp: MDP, action: Int[Array, " S"] | None = None) -> Matrix:
 
 def _matrix_free(mdp: MDP, operator: Operator) -> MatrixFree:
     ones, tomorrow = jnp.ones_like(mdp.reward), mdp.discount.ndim > mdp.reward.ndim
-    sums = MatrixFree(operator.params, mdp.available, ones, ones[:, 0], operator.expect).apply(
-        ones[:, 0]
-    )
+    sums = MatrixFree(
+        operator.params, mdp.available, ones, ones[:, 0], operator.expect, operator.expect_policy
+    ).apply(ones[:, 0])
     left = (ones if tomorrow else mdp.discount) / jnp.where(mdp.available, sums, 1)
     right = mdp.discount[0, 0] if tomorrow else ones[:, 0]
     return MatrixFree(
-        operator.params, mdp.available & ~mdp.terminal[:, None], left, right, operator.expect
+        operator.params,
+        mdp.available & ~mdp.terminal[:, None],
+        left,
+        right,
+        operator.expect,
+        operator.expect_policy,
     )
 
 

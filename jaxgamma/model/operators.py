@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
+from jaxgamma.batching import untransformed
 from jaxgamma.model.transitions import Operator
 
 
@@ -27,8 +29,9 @@ def prepare(operator: Operator, dtype: DTypeLike) -> Operator:
             f"expect returns shape {getattr(result, 'shape', None)}, but it must return {pairs}."
         )
     if not any(isinstance(x, jax.core.Tracer) for x in traced.consts):
+        _check_agreement(operator, params, dtype)
         return dataclasses.replace(operator, params=params)
-    jaxpr = traced.jaxpr
+    jaxpr = traced.jaxpr  # `expect_policy` is dropped, which costs only time.
 
     def expect(u: Array, constants: Any, leaves: Any) -> Array:
         return jax.core.eval_jaxpr(jaxpr, constants, u, *leaves)[0]
@@ -36,6 +39,29 @@ def prepare(operator: Operator, dtype: DTypeLike) -> Operator:
     return Operator(
         expect, *pairs, ([jnp.asarray(x) for x in traced.consts], jax.tree.leaves(params))
     )
+
+
+def _check_agreement(operator: Operator, params: Any, dtype: DTypeLike) -> None:
+    """A shortcut that differed from `expect` would give the utilities of another model."""
+    if operator.expect_policy is None or not untransformed():
+        return
+    rng = np.random.default_rng(0)
+    u, actions = (
+        jnp.asarray(rng.uniform(1, 2, operator.n_states), dtype),
+        rng.integers(operator.n_actions, size=operator.n_states),
+    )
+    with jax.default_matmul_precision("highest"):
+        whole = np.asarray(operator.expect(u, *params))[np.arange(len(u)), actions]
+        short = np.asarray(operator.expect_policy(u, jnp.asarray(actions, jnp.int32), *params))
+    if short.shape != whole.shape:
+        raise ValueError(
+            f"expect_policy returns shape {short.shape}, but it must return {whole.shape}."
+        )
+    if (differs := np.abs(short - whole) > 1000 * np.finfo(u.dtype).eps).any():
+        state = differs.argmax()
+        raise ValueError(
+            f"expect_policy differs from expect at state={state}, action={actions[state]}."
+        )
 
 
 def expectation(operator: Operator, u: Float[Array, " S"]) -> Float[Array, "S A"]:

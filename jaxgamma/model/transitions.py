@@ -44,4 +44,9 @@ class Operator:
     n_actions: int = dataclasses.field(metadata={"static": True})
     params: Any = ()
     """Arrays that `expect` needs. With them here, new values do not compile anew."""
+    expect_policy: Callable[..., Float[Array, " S"]] | None = dataclasses.field(
+        default=None, kw_only=True, metadata={"static": True}
+    )
+    """Optional, and up to A times faster: `expect_policy(u, actions, *params)` gives only the entry
+    of `expect` for each state's action."""
     one_at_a_time: ClassVar[bool] = True

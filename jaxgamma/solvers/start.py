@@ -57,8 +57,8 @@ def _rough_iteration(
             gain, _ROUGH_REDUCTION, _ROUGH_ITERATIONS
         )
         top, better = best(problem.backup(utility))
-        # A residual that grows this much belongs to a divergent policy, or to a failed solve.
-        sound = jnp.abs(top - utility).max() < 100 * jnp.abs(gain).max()
+        # A residual that grows this much belongs to a divergent policy.
+        sound = jnp.abs(top - utility).max() < 1000 * first_gain
         moving = sound & (better != policy).any() & (steps < _ROUGH_ROUNDS)
         return (
             jnp.where(sound, better, policy),
@@ -74,6 +74,7 @@ def _rough_iteration(
         else jnp.nan_to_num(initial, posinf=0, neginf=0)
     )
     top, policy = best(problem.reward if initial is None else problem.backup(utility))
+    first_gain = jnp.abs(top - utility).max()
     start: tuple[Array, ...] = policy, utility, top - utility, problem.valid[0], jnp.int32(0)
     policy, utility = repeat(lambda state: state[3], step, start)[:2]
     return jnp.where(

@@ -39,3 +39,8 @@ def test_a_next_state_listed_twice():
 def test_an_environment_without_a_table():
     with pytest.raises(ValueError, match="no transition table"):
         jg.from_gymnasium(gymnasium.make("Blackjack-v1"), 0.9)
+
+
+def test_frozen_lake_over_100_steps():
+    mdp = jg.from_gymnasium(gymnasium.make("FrozenLake-v1"), 1)
+    assert_allclose(jg.solve_finite(mdp, 100).utility[0, 0], 0.74, atol=0.005)

@@ -150,3 +150,11 @@ def test_finite_horizons():
     assert_array_equal(found.policy[:, 0], [0, 0, 1])
     assert 0 < found.error_bound < 1e-12
     assert jg.solve_finite(mdp, 3, final=[jnp.nan, 0]).status == jg.Status.INVALID
+
+
+def test_a_shortcut_for_one_policy_must_agree():
+    def stay(u):
+        return jnp.stack([u, u], 1)
+
+    with pytest.raises(ValueError, match="expect_policy differs from expect at state=0"):
+        jg.MDP(jg.Operator(stay, 3, 2, expect_policy=lambda u, _: u[::-1]), 0, 0.9)

@@ -1,0 +1,52 @@
+import json
+from pathlib import Path
+
+import pytest
+
+SAMPLE = Path(__file__).parents[2] / "examples" / "machine.csv"
+
+
+def test_the_sample(command):
+    run = command("solve", SAMPLE, "--json", "-")
+    answer = json.loads(run.stdout)
+    assert (run.returncode, answer["status"], answer["admissible"]) == (0, "OK", True)
+    # By hand: run when new and service when worn, so worn = −8 + 0.95·new.
+    new = (10 - 0.95 * 0.3 * 8) / (1 - 0.95 * 0.7 - 0.95 * 0.3 * 0.95)
+    assert answer["states"]["new"] == {"utility": pytest.approx(new), "action": "run"}
+    assert answer["states"]["scrapped"] == {"utility": 0, "action": None}
+    assert all(
+        text in run.stderr
+        for text in ("service", "Error bound", "Largest radius", "Admissible: yes")
+    )
+
+
+@pytest.mark.parametrize(
+    ("way_out", "status", "culprits"),
+    [("end", "UNBOUNDED", ["spin"]), ("[b]\x1b", "DIVERGENT", ["spin", "go"])],
+)
+def test_no_solution_names_what_diverges(command, tmp_path, way_out, status, culprits):
+    rows = [
+        "[b]\x1b,spin,[b]\x1b,1,1",
+        f"[b]\x1b,go,{way_out},1,0",
+        "far,go,near,1,0",
+        "near,go,end,1,0",
+        "near,hop,[b]\x1b,1,0",
+    ]
+    (tmp_path / "m.csv").write_text(
+        "\n".join(["state,action,next_state,probability,reward", *rows])
+    )
+    run = command("solve", "m.csv", "--discount", 1, "--json", "out.json")
+    answer = json.loads((tmp_path / "out.json").read_text())
+    assert (run.returncode, answer["status"], answer["diverging"]) == (
+        1,
+        status,
+        {"[b]\x1b": culprits},
+    )
+    assert "[b]\\x1b" in run.stdout
+
+
+def test_a_bad_table_gets_one_line(command, tmp_path):
+    (tmp_path / "m.csv").write_text(SAMPLE.read_text().replace("0.7,", "0.6,"))
+    run = command("solve", "m.csv")
+    assert (run.returncode, run.stderr.count("\n")) == (2, 1)
+    assert "line 2 (state 'new'" in run.stderr
