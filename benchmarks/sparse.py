@@ -107,7 +107,8 @@ def main(sizes: list[int]) -> None:
             difference = np.abs(utilities - answers).max()
             low, high = (min(seconds for _, seconds in runs[i::2]) for i in range(2))
             print(
-                f"{n_states:9}  {name:9}{low:10.2f}{high:11.2f}{first[1]:12.1f}{memory:10.1f}{difference:12.1e}",
+                f"{n_states:9}  {name:9}{low:10.2f}{high:11.2f}"
+                f"{first[1]:12.1f}{memory:10.1f}{difference:12.1e}",
                 flush=True,
             )
 

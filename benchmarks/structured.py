@@ -45,10 +45,12 @@ def inventory() -> None:
     np.testing.assert_allclose(ours.result.utility, sweeps.result, atol=2 * ACCURACY, rtol=0)
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(
-        f"inventory: {ours.best:.3f} s ({ours.first:.1f} s with compilation), bound {ours.result.error_bound:.1e}"
+        f"inventory: {ours.best:.3f} s ({ours.first:.1f} s with compilation), "
+        f"bound {ours.result.error_bound:.1e}"
     )
     print(
-        f"  value iteration {sweeps.best:.3f} s, {sweeps.best / ours.best:.1f}x; peak {memory:.2f} GiB"
+        f"  value iteration {sweeps.best:.3f} s, {sweeps.best / ours.best:.1f}x; "
+        f"peak {memory:.2f} GiB"
     )
     print(f"  without expect_policy {plainly.best:.3f} s, {sweeps.best / plainly.best:.1f}x")
 

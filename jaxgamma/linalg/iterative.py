@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgamma.batching import SMALL, repeat, when
+from jaxgamma.batching import repeat, when
 from jaxgamma.linalg.krylov import approximate, sum_iteratively
-from jaxgamma.linalg.lanes import add_up, choose
+from jaxgamma.linalg.lanes import choose
 from jaxgamma.linalg.matrix import Matrix, Series
 
 _WORK = 2 * 10**10  # A solve gives up once a turn would multiply about this many entries.
@@ -55,12 +55,15 @@ class Iterative(Matrix):
         zeros = jnp.zeros_like(b)
         guess = guess or Series(zeros, zeros, zeros, zeros, zeros[0])
         eta = (self.roundings()[0] + 2) * jnp.finfo(b.dtype).eps
+        single = _laneless(self)
         found = sum_iteratively(
-            _laneless(self)._product,
+            single._product,
             lambda marked: self.reaching(marked[:, None], b.dtype)[:, 0],
-            *_laneless((b, jnp.abs(b) if magnitude is None else magnitude, guess)),
+            b[:, 0],
+            jnp.abs(b if magnitude is None else magnitude)[:, 0],
+            _laneless(guess),
             eta,
-            max_sweeps=min(max(_WORK // _laneless(self)._cost(), 2**14), 2**20),
+            max_sweeps=min(max(_WORK // single._cost(), 2**14), 2**20),
         )
         return jax.tree.map(lambda x: x[..., None], found)
 
@@ -93,41 +96,38 @@ class Sparse(Iterative):
 
     index: Int[Array, "*rows J B"]
     entries: Float[Array, "*rows J B"]
+    factor: Float[Array, "*rows B"]
+    """Multiplies each row. Kept apart, it saves a copy of the entries."""
 
     def _product(self, x: Array) -> Array:
-        width = self.index.shape[-1]
-        if width > SMALL:
-            return (self.entries * _gather(x, self.index)).sum(-1)
-        # Written out, the gather and the sum fuse, and no array of the matrix's size is made.
-        return add_up(self.entries[..., j] * _gather(x, self.index[..., j]) for j in range(width))
+        return self.factor * (self.entries * _gather(x, self.index)).sum(-1)
 
     def _cost(self) -> int:
         return self.entries.size
 
     def take(self, index: Array) -> Self:
-        return type(self)(choose(self.index, index), choose(self.entries, index))
+        return jax.tree.map(lambda x: choose(x, index), self)
 
     def mix(self, weights: Array) -> Self:
         shape = (len(weights), -1, *weights.shape[2:])
-        return type(self)(
-            self.index.reshape(shape), (weights[:, :, None] * self.entries).reshape(shape)
-        )
+        entries = ((weights * self.factor)[:, :, None] * self.entries).reshape(shape)
+        return type(self)(self.index.reshape(shape), entries, jnp.ones_like(weights[:, 0]))
 
     def scale(self, rows: Array, columns: Array | None = None) -> Self:
-        if columns is None:
-            return type(self)(self.index, self.entries * rows[..., None])
-        entries = self.entries * jnp.expand_dims(rows, rows.ndim - columns.ndim + 1)
-        return type(self)(self.index, entries * _gather(columns.ravel(), self.index))
+        entries = self.entries
+        if columns is not None:
+            entries = entries * _gather(columns.ravel(), self.index)
+        return type(self)(self.index, entries, self.factor * rows)
 
     def roundings(self) -> Array:
         terms = jnp.full(1, self.entries.shape[-2] + _SPARE_TERMS, self.entries.dtype)
-        return jnp.where(self.entries.min() >= 0, terms, jnp.inf)
+        return jnp.where((self.entries.min() >= 0) & (self.factor.min() >= 0), terms, jnp.inf)
 
     def in_full(self) -> Float[Array, "*rows S"]:
         """Without lanes."""
         full = jnp.zeros((*self.index.shape[:-1], len(self.index)), self.entries.dtype)
         return full.at[(*jnp.indices(self.index.shape, sparse=True)[:-1], self.index)].add(
-            self.entries
+            self.entries * self.factor[..., None]
         )
 
 
@@ -206,4 +206,4 @@ class _Transposed(Iterative):
     def take(self, *_: Any) -> Self:
         raise TypeError("A transposed matrix has no rows to choose from.")
 
-    mix = scale = take
+    mix = scale = take  # type: ignore[assignment]

@@ -31,7 +31,11 @@ def discounted(mdp: MDP, action: Int[Array, " S"] | None = None) -> Matrix:
     if action is not None:
         discount, transition = jax.tree.map(lambda x: choose(x, action), (discount, transition))
     if isinstance(transition, Successors):
-        return Sparse(transition.index, discount * transition.probability)
+        axis = 2 if action is None else 1
+        if discount.shape[axis] == 1:
+            return Sparse(transition.index, transition.probability, discount.squeeze(axis))
+        ones = jnp.ones_like(jnp.take(discount, 0, axis))
+        return Sparse(transition.index, discount * transition.probability, ones)
     return Dense(discount * transition)
 
 
@@ -61,10 +65,15 @@ def in_full(mdp: MDP) -> MDP:
     """A model with sparse rows, as one with dense rows. One instance, without lanes."""
     if not isinstance(mdp.transition, Successors):
         return mdp
-    transition = Sparse(mdp.transition.index, mdp.transition.probability).in_full()
+    index, probability, ones = (
+        mdp.transition.index,
+        mdp.transition.probability,
+        jnp.ones_like(mdp.reward),
+    )
+    transition = Sparse(index, probability, ones).in_full()
     if mdp.discount.ndim == mdp.reward.ndim:
         return unchecked(mdp, transition=transition)
-    weights = Sparse(mdp.transition.index, mdp.discount * mdp.transition.probability).in_full()
+    weights = Sparse(index, mdp.discount * probability, ones).in_full()
     return unchecked(
         mdp, transition=transition, discount=weights / jnp.where(transition > 0, transition, 1)
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 
 @jax.tree_util.register_dataclass
@@ -20,8 +20,10 @@ class Successors:
     [10. 10. 10.]
     """
 
-    index: Int[Array, "... S A J"]
-    probability: Float[Array, "... S A J"]
+    index: Any
+    """Integers `[...,S,A,J]`."""
+    probability: Any
+    """`[...,S,A,J]`."""
     one_at_a_time: ClassVar[bool] = True
 
 

@@ -36,7 +36,8 @@ def test_quantecon(form):
 @pytest.mark.parametrize("reward", [R[0], R, BY_NEXT], ids=["state", "pair", "transition"])
 @pytest.mark.parametrize("as_sparse", [False, True])
 def test_toolbox(reward, as_sparse):
-    theirs = PolicyIteration(T, reward, 0.9)
+    # The toolbox accepts a reward by state, but its policy iteration fails on one.
+    theirs = PolicyIteration(T, np.tile(reward, (3, 1)).T if reward.ndim == 1 else reward, 0.9)
     theirs.run()
     given = (
         (sparse(T), sparse(reward) if reward.ndim == 3 else reward) if as_sparse else (T, reward)
