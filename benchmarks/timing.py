@@ -1,19 +1,29 @@
 """What every benchmark shares: JAX's settings, and a fair clock."""
 
 import platform
+import re
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import psutil
 
 
-def start(cpu_devices: int = 2) -> None:
-    """Float64 and two CPU devices. On a GPU, the CPU devices go unused."""
+def start(cpu_devices: int | None = None) -> dict[str, str]:
+    """Float64 and a CPU device a core; on a GPU those go unused. Returns what the machine is."""
     jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_num_cpu_devices", cpu_devices)
-    device = jax.devices()[0].device_kind
-    print(f"{jax.device_count()} x {device} ({platform.machine()}), JAX {jax.__version__}\n")
+    jax.config.update("jax_num_cpu_devices", cpu_devices or psutil.cpu_count())
+    info = Path("/proc/cpuinfo")
+    named = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
+    machine = {
+        "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+        "processor": named[1] if named else platform.processor(),
+        "jax": f"JAX {jax.__version__}",
+    }
+    print(", ".join(machine.values()), end="\n\n")
+    return machine
 
 
 class Timing(NamedTuple):
@@ -23,8 +33,15 @@ class Timing(NamedTuple):
     best: float
 
 
-def race(contenders: Mapping[str, Callable[[], Any]], rounds: int = 9) -> dict[str, Timing]:
-    """Each contender's best time. They take turns, so that a busy machine slows them all."""
+def race(
+    contenders: Mapping[str, Callable[[], Any]],
+    rounds: int = 9,
+    check: Callable[[dict[str, Any]], Any] = lambda answers: None,
+) -> dict[str, Timing]:
+    """Each contender's best time. They take turns, so that a busy machine slows them all.
+
+    `check` sees every answer before any is timed.
+    """
 
     def once(call: Callable[[], Any]) -> tuple[Any, float]:
         began = time.perf_counter()
@@ -32,5 +49,6 @@ def race(contenders: Mapping[str, Callable[[], Any]], rounds: int = 9) -> dict[s
         return result, time.perf_counter() - began
 
     first = {name: once(call) for name, call in contenders.items()}
+    check({name: result for name, (result, _) in first.items()})
     turns = [{name: once(call)[1] for name, call in contenders.items()} for _ in range(rounds)]
     return {name: Timing(*first[name], min(turn[name] for turn in turns)) for name in contenders}

@@ -1,0 +1,1 @@
+"""The batched solvers and `verify`, beside what one would otherwise use."""

@@ -1,0 +1,103 @@
+"""The contenders for each solver, on one batch of models."""
+
+import functools
+import importlib.util
+
+import chex
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jaxgamma as jg
+from benchmarks.suite import batched_numpy, textbook
+from benchmarks.suite.peers import GAMMA, PEERS
+
+ACTIONS = 4
+
+
+def _gradient(mdp, policy):
+    def total(discount):
+        leaves, tree = jax.tree.flatten(mdp)
+        edited = tree.unflatten(discount if x is mdp.discount else x for x in leaves)
+        return jg.solve(edited).utility.sum()
+
+    return jax.grad(total)(mdp.discount)
+
+
+# `solve` hands back its whole solution, so that the status and the error bound are paid for.
+OURS = {
+    "solve": lambda mdp, policy: jg.solve(mdp),
+    "evaluate": jg.evaluate,
+    "successor": jg.successor,
+    "optimizing_mdp": lambda mdp, policy: jg.optimizing_mdp(mdp, 0.9).reward,
+    "certify": lambda mdp, policy: jg.certify(mdp).weights,
+    "spectral_radius": jg.spectral_radius,
+    "gradient": _gradient,
+}
+WITH_PEERS = "solve", "evaluate"
+
+
+def batch_size(task, n_states):
+    """Enough to fill the machine. An eigenvalue problem costs as much as many solves."""
+    scale = 1 if jax.default_backend() == "cpu" else 16
+    count = int(np.clip(2**22 // n_states**2, 32, 2**16)) * scale
+    return count // (8 if task == "spectral_radius" else 1) // 2 * 2
+
+
+@functools.cache
+def _compiled(task, n_states):
+    one = getattr(textbook, task)
+    plain = jax.vmap(one)
+
+    def in_pieces(*arrays):
+        """On two CPU devices at once, batches large enough for LAPACK to split can deadlock."""
+        piece = 2**16 // n_states**3 // (16 if task == "spectral_radius" else 1)
+        return jax.lax.map(lambda x: one(*x), arrays, batch_size=piece if piece > 1 else None)
+
+    share = in_pieces if jax.default_backend() == "cpu" else plain
+    mesh, split = Mesh(jax.devices(), ("devices",)), PartitionSpec("devices")
+    on_all = jax.shard_map(share, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+    ours = jax.jit(OURS[task]), jax.jit(jax.vmap(OURS[task])), jg.parallel(OURS[task])
+    return *ours, jax.jit(plain), jax.jit(on_all), NamedSharding(mesh, split)
+
+
+def contenders(task, n_states, dtype, family):
+    """Calls by name. The family "constant" is dense with one γ, which the peers need."""
+    count = batch_size(task, n_states) // jax.device_count() * jax.device_count()
+    options = {"discount": GAMMA} if family == "constant" else {"family": family}
+    keys = jax.random.split(jax.random.key(0))
+    mdp = jg.random_mdp(keys[0], n_states, ACTIONS, batch=(count,), dtype=dtype, **options)
+    policy = jax.random.randint(keys[1], (count, n_states), 0, ACTIONS, np.int32)
+    arrays = mdp.transition, mdp.reward, mdp.discount, policy
+    batched, own_vmap, parallel, plain, on_all, sharding = _compiled(task, n_states)
+    on_host, spread = jax.device_get(arrays), jax.device_put(arrays, sharding)
+    calls = {
+        "textbook": lambda: plain(*arrays),
+        "textbook, all devices": lambda: on_all(*spread),
+        "numpy": lambda: getattr(batched_numpy, task)(*on_host),
+        "jaxgamma": lambda: batched(mdp, policy),
+        "jaxgamma, parallel": lambda: parallel(mdp, policy),
+    }
+    if task == "solve":
+        calls["jaxgamma, vmap"] = lambda: own_vmap(mdp, policy)
+    if family == "constant":
+        chex.disable_asserts()  # jaxdp checks values, which under jit would cost it a callback.
+        for name in filter(importlib.util.find_spec, PEERS):
+            calls[name] = PEERS[name](task, mdp.transition, mdp.reward, policy)
+    return calls
+
+
+def require_agreement(task, answers):
+    """Each contender's answer is the textbook's, to rounding. Returns how many models each did."""
+    answers = {name: np.asarray(getattr(x, "utility", x)) for name, x in answers.items()}
+    expected = answers["textbook"]
+    flat = expected.reshape(len(expected), -1)
+    tolerance = np.finfo(expected.dtype).eps ** 0.4 * np.abs(flat).max(1)
+    for name, answer in answers.items():
+        count = len(answer)
+        errors = np.abs(answer.reshape(count, -1) - flat[:count]).max(1)
+        wrong = np.mean(~(errors <= tolerance[:count]))
+        # A gradient jumps where two policies tie, and in float32 a few do.
+        if wrong > (0.01 if task == "gradient" and expected.dtype == np.float32 else 0):
+            raise AssertionError(f"{task}: {name} differs from textbook on {wrong:.2%} of models.")
+    return {name: len(answer) for name, answer in answers.items()}
