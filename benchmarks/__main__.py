@@ -54,7 +54,9 @@ def measure(task, n_states, dtype, family, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__.split("\n")[0])
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks", description=__doc__.split("\n")[0]
+    )
     parser.add_argument("--full", action="store_true", help="six sizes, both dtypes and families")
     parser.add_argument("--task", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--states", nargs="+", type=int)

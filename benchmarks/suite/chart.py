@@ -9,7 +9,9 @@ def draw(results, title, path):
     panels = list(dict.fromkeys((r["task"], r["family"]) for r in shown))
     names = list(dict.fromkeys(name for r in shown for name in r["contenders"]))
     columns = min(len(panels), 5) or 1
-    figure = Figure((max(3 * columns, 7), 1 + 2.8 * -(-len(panels) // columns)), layout="constrained")
+    figure = Figure(
+        (max(3 * columns, 7), 1 + 2.8 * -(-len(panels) // columns)), layout="constrained"
+    )
     lines = {}
     for i, (task, family) in enumerate(panels, 1):
         ax = figure.add_subplot(-(-len(panels) // columns), columns, i, xscale="log", yscale="log")
