@@ -25,6 +25,7 @@ SMALL = 24
 _CPU_LANES = 64  # With 32 or fewer, LLVM unrolls the lane loop and vectorises the wrong axis.
 _CPU_TILE_ENTRIES = 2**19  # A tile of models with very many actions still has to fit in cache.
 _GPU_BYTES_PER_ENTRY = 512  # Leaves room for a few dozen float64 temporaries of a tile's size.
+_LAPACK = {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve"}
 
 
 def on_cpu() -> bool:
@@ -56,6 +57,28 @@ def over_batch(f: Callable[..., T], rank: int, *args: Any, shared: Sequence[bool
     for _ in range(rank):
         f = jax.vmap(f, in_axes=axes)
     return f(*args)
+
+
+def for_each(f: Callable[[Any], T], rows: Any) -> T:
+    """`jax.vmap(f)(rows)` for a function of a user's, which may call LAPACK.
+
+    Two batched LAPACK calls at once can deadlock JAX 0.10's CPU runtime, so such a function goes
+    through the rows one by one.
+    """
+    first = jax.tree.map(lambda x: x[0], rows)
+    if len(jax.tree.leaves(rows)[0]) == 1:
+        return jax.tree.map(lambda x: x[None], f(first))
+    if on_cpu() and _calls_lapack(jax.make_jaxpr(f)(first)):
+        return lax.map(f, rows)
+    return jax.vmap(f)(rows)
+
+
+def _calls_lapack(jaxpr: Any) -> bool:
+    return any(
+        equation.primitive.name in _LAPACK
+        or any(_calls_lapack(x) for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns"))
+        for equation in jaxpr.eqns
+    )
 
 
 def tiled(kernel: Callable[..., T], n_states: int, *args: Any) -> T:

@@ -78,7 +78,7 @@ def _check(transition, reward, weights, policy, gamma):
 
 def contenders(n_states):
     """Calls by name, each of which returns its number of instances, and of violations."""
-    count = int(np.clip(2**25 // n_states**3, 36, 2**17))
+    count = int(np.clip(2**27 // n_states**3, 36, 2**19))
     size = {"n_states": n_states, "n_actions": ACTIONS}
     sample = jg.verify(instances=max(count // 32, 9), **size)
     models = [jax.device_get(sample.instance(i)[0]) for i in range(min(sample.instances, 2048))]

@@ -1,5 +1,6 @@
 """The command line. This module declares it, and loads JAX only once there is work to do."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 import typer
 
 from jaxgamma import __version__
+from jaxgamma.cli.options import VerifyOptions
 from jaxgamma.cli.output import check_destination, printable
 
 BAD_INPUT = 2
@@ -68,25 +70,39 @@ def verify(
     violations: Annotated[
         Path, typer.Option(metavar="DIR", file_okay=False, help="Where violations are saved.")
     ] = Path("violations"),
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", dir_okay=False, help="Where progress is kept, and resumed from."
+        ),
+    ] = None,
+    coordinator: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Where process 0 listens, for a run on several."),
+    ] = None,
+    processes: Annotated[
+        int | None, typer.Option(min=1, metavar="P", help="How many processes share the run.")
+    ] = None,
+    rank: Annotated[
+        int | None, typer.Option(min=0, metavar="R", help="Which of them this is, from 0.")
+    ] = None,
 ) -> None:
     """Check Theorems 4, 6 and 7 of Pitis (2019), in float64.
 
     With no MODEL, on random models of every family, and of a few sizes unless one is given. With
-    a MODEL, under many policies and values of gamma.
+    a MODEL, under many policies and values of gamma. If a long run is cut short, the same command
+    resumes it.
     """
-    if models and (states or actions):
-        raise ValueError("--states and --actions size random models; a MODEL has its own size.")
-    if discount is not None and not models:
-        raise ValueError("--discount is for a MODEL; random models have their own.")
-    check_destination(json)
-    from jaxgamma.cli.runtime import start_jax
+    models = models or []
+    options = VerifyOptions(**locals())
+    from jaxgamma.cli.runtime import joined, start_jax
 
     start_jax()
     from jaxgamma.cli.verify import run_verify
 
-    raise typer.Exit(
-        run_verify(models or [], discount, instances, states, actions, seed, json, violations)
-    )
+    with joined(coordinator, processes, rank) as team:
+        status = run_verify(options, team)
+    raise typer.Exit(status)
 
 
 @app.command()
@@ -113,6 +129,8 @@ def solve(
 
 def main() -> None:
     """Run the command. Bad input gets one line, and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(standalone_mode=False, prog_name="jaxgamma"))
     except typer.Abort:

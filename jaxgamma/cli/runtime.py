@@ -1,9 +1,18 @@
 """JAX's settings for the command, which owns its process."""
 
+import contextlib
 import os
+import socket
+import sys
+import traceback
+from collections.abc import Iterator
 
 import jax
 import platformdirs
+
+from jaxgamma.verification.team import DistributedTeam, Refusal, Team
+
+_LOST_AFTER_SECONDS = 15
 
 
 def start_jax() -> None:
@@ -17,3 +26,41 @@ def start_jax() -> None:
         jax.config.update("jax_num_cpu_devices", cores or 1)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxgamma"))
+
+
+@contextlib.contextmanager
+def joined(coordinator: str | None, processes: int | None, rank: int | None) -> Iterator[Team]:
+    """This process alone, or as one of several. Process 0 listens on that address and no other."""
+    if coordinator is None:
+        yield Team()
+        return
+    if rank == 0:
+        _require_free(coordinator)
+    jax.config.update("jax_cpu_collectives_implementation", None)  # Gloo would open more ports.
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,
+        heartbeat_timeout_seconds=_LOST_AFTER_SECONDS,
+    )
+    try:
+        yield DistributedTeam()
+    except Refusal:
+        raise
+    except BaseException as error:
+        # An orderly exit would wait for the others, who are waiting for this process.
+        print("".join(traceback.format_exception_only(error)), end="", file=sys.stderr, flush=True)
+        os._exit(130 if isinstance(error, KeyboardInterrupt) else 2)
+
+
+def _require_free(address: str) -> None:
+    """JAX crashes on an address that it cannot listen on."""
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), int(port)), family=family).close()
+    except OSError as error:
+        raise ValueError(f"Process 0 cannot listen on {address}: {error.strerror}.") from error

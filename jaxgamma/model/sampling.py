@@ -12,10 +12,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxgamma.batching import over_batch
+from jaxgamma.batching import apart, over_batch
 from jaxgamma.model.mdp import MDP
 
 FAMILIES = ("dense", "sparse", "deterministic", "absorbing", "ties")
@@ -34,7 +35,7 @@ def uniform(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Arra
 
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    return jax.random.normal(key, shape, jnp.float32).astype(dtype)
+    return apart(lambda key: jax.random.normal(key, shape, jnp.float32), key).astype(dtype)
 
 
 def simplex(
@@ -70,11 +71,17 @@ def draw(
     drawn = simplex(keys[2], (*pairs, n_states), dtype, support), reward, 0.5 + 0.49 * level
 
     # Actions come in identical pairs among ties, and are all alike in an absorbing state.
-    def copy_actions(x: Array) -> Array:
-        x = jnp.where(among("ties"), jnp.repeat(x[:, ::2], 2, axis=1)[:, :n_actions], x)
-        return jnp.where(trapped.reshape(-1, *[1] * (x.ndim - 1)), x[:, :1], x)
+    def in_pairs(x: Array) -> Array:
+        return jnp.repeat(x[:, ::2], 2, axis=1)[:, :n_actions]
 
-    transition, reward, contraction = map(copy_actions, drawn)
+    def alike(x: Array) -> Array:
+        return x.at[0].set(x[0, :1])
+
+    transition, reward, contraction = lax.switch(
+        among("ties") + 2 * among("absorbing"),
+        [functools.partial(jax.tree.map, copy) for copy in (lambda x: x, in_pairs, alike)],
+        drawn,
+    )
     return transition, reward, contraction, 0.5 * noise[:, 0]
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxgamma.batching import apart
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.sampling import FAMILIES, admissible_discount, draw, normal, uniform
 
@@ -69,7 +70,7 @@ def _either_side(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array
     keys = jax.random.split(key, 3)
     transition, reward, contraction, log_weights = draw(keys[0], n_states, n_actions, base, float)
     level, side, depth = uniform(keys[1], (3,), float)
-    noise = jnp.exp(0.4 * normal(keys[2], (n_states, n_actions + 1), float))
+    noise = apart(lambda x: jnp.exp(0.4 * x), normal(keys[2], (n_states, n_actions + 1), float))
     first = (jnp.arange(n_states) == 0)[:, None]
 
     # Most discounts know nothing of the boundary. Others have a planted radius: far from 1 with
@@ -92,14 +93,16 @@ def _either_side(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array
     ending = jnp.where(terminal, 1, jnp.where(of("episodic") & (side < 0.5), 0.3 * depth, 0))[
         ..., None
     ]
-    transition = ((1 - ending) * transition + ending * first.T[None]) * available[..., None]
+    transition = apart(
+        lambda t, ending, keep: ((1 - ending) * t + ending * first.T[None]) * keep[..., None],
+        *(transition, ending, available),
+    )
     reward = jnp.where(available & ~terminal, reward, 0)
     discount = jnp.where(of("episodic"), 1, discount)
 
     by_next_state = jnp.where(of("transition"), noise[:, 0], 1)[None, None]
-    return _assemble(
-        transition, reward, discount[..., None] * by_next_state, available, terminal[:, 0]
-    )
+    discount = apart(jnp.multiply, discount[..., None], by_next_state)
+    return _assemble(transition, reward, discount, available, terminal[:, 0])
 
 
 EITHER_SIDE = Population(_EVERY, _either_side)

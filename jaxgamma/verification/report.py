@@ -9,75 +9,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxgamma.verification.check import Verdict
-from jaxgamma.verification.stream import Stream
+from jaxgamma.verification.plan import Part
+from jaxgamma.verification.tally import HISTOGRAM_EDGES, Shortlist, Tally
 
 FORMAT_VERSION = 1
-
-HISTOGRAM_EDGES = (0.0, *(10.0**k for k in range(-8, 4)), math.inf)
-"""Of error over tolerance. A bin includes its upper edge, so those up to 1 hold no violation."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Tally:
-    """One claim's verdicts. Tallies of disjoint instances add up."""
-
-    held: int = 0
-    violated: int = 0
-    undecided: int = 0
-    skipped: int = 0
-    worst: float | None = None
-    """The largest error over tolerance; None if nothing was compared."""
-    worst_index: int | None = None
-    """Its instance, which is a violation if there is any."""
-    histogram: tuple[int, ...] = (0,) * (len(HISTOGRAM_EDGES) - 1)
-
-    @classmethod
-    def of(cls, start: int, verdict: np.ndarray, ratio: np.ndarray) -> "Tally":
-        counts = np.bincount(verdict, minlength=len(Verdict)).tolist()
-        # A violation by less than an ulp must still outrank an instance that held.
-        ratio = np.where(verdict == Verdict.VIOLATED, np.maximum(ratio, np.nextafter(1, 2)), ratio)
-        compared = ratio[~np.isnan(ratio)]
-        if not compared.size:
-            return cls(*counts)
-        bins = np.searchsorted(HISTOGRAM_EDGES[1:-1], compared)
-        histogram = np.bincount(bins, minlength=len(HISTOGRAM_EDGES) - 1)
-        index = int(np.nanargmax(ratio))
-        return dataclasses.replace(
-            cls(*counts),
-            worst=float(ratio[index]),
-            worst_index=start + index,
-            histogram=tuple(histogram.tolist()),
-        )
-
-    def __add__(self, other: "Tally") -> "Tally":
-        worse = max(
-            self,
-            other,
-            key=lambda t: (-1, 0) if t.worst is None else (t.worst, -(t.worst_index or 0)),
-        )
-        return Tally(
-            self.held + other.held,
-            self.violated + other.violated,
-            self.undecided + other.undecided,
-            self.skipped + other.skipped,
-            worse.worst,
-            worse.worst_index,
-            tuple(a + b for a, b in zip(self.histogram, other.histogram, strict=True)),
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """The instances of one size or one model. A report numbers its parts' instances in a row."""
-
-    label: str
-    streams: tuple[Stream, ...]
-    start: int
-    instances: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -102,6 +39,7 @@ class Report(Mapping[str, Tally]):
     seconds: float
     """Compilation and wrong variants excluded."""
     _parts: tuple[Part, ...]
+    _shortlists: Mapping[str, Shortlist]
 
     def __getitem__(self, name: str) -> Tally:
         return self.claims[name]
@@ -216,7 +154,8 @@ class Report(Mapping[str, Tally]):
 
 
 def describe_devices() -> str:
-    return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    devices = f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
+    return devices + (f" in {jax.process_count()} processes" if jax.process_count() > 1 else "")
 
 
 @functools.cache

@@ -1,36 +1,23 @@
 """Runs claims over many instances, and adds up the verdicts."""
 
-import collections
+import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import jax
 
-from jaxgamma.model.mdp import MDP
-from jaxgamma.model.sampling import require_count
 from jaxgamma.verification.check import Claim, SuiteClaim, Verdict
-from jaxgamma.verification.paper import paper_claims
-from jaxgamma.verification.population import ADMISSIBLE, EITHER_SIDE, GIVEN, Sampler, population_of
-from jaxgamma.verification.report import Part, Report, Tally
+from jaxgamma.verification.plan import Job, Part, by_name, plan, require_seed
+from jaxgamma.verification.population import EITHER_SIDE, Sampler
+from jaxgamma.verification.report import Report
 from jaxgamma.verification.stream import Stream
+from jaxgamma.verification.tally import Counts, Shortlist, Tally
+from jaxgamma.verification.team import Team
 
+_ROUND_SECONDS = 1.0  # From one exchange of counts, and one checkpoint, to the next.
 _VARIANT_SAMPLE = 4096  # The most instances on which one wrong variant is tried.
 _VARIANT_SIZE = 3, 2
-
-
-class Job(NamedTuple):
-    """So many models of one size."""
-
-    instances: int
-    n_states: int
-    n_actions: int
-    models: Sampler | None = None
-    label: str | None = None
-    brief: bool = False
-    given: MDP | None = None
-    """A batch of models to go through in turn, in place of random ones."""
 
 
 def verify(
@@ -71,37 +58,70 @@ def run(
     claims: Claim | Mapping[str, Claim] | None,
     jobs: Sequence[Job],
     seed: int,
-    progress: Callable[[str, int], None] = lambda doing, done: None,
+    *,
+    shortlist: int = 0,
+    team: Team | None = None,
+    resume: Counts | None = None,
+    progress: Callable[[str, Counts], None] = lambda doing, counts: None,
 ) -> Report:
-    """One report on all the jobs. `progress` hears what is being done, and how many are done."""
-    named = _by_name(claims)
-    if require_count("seed", seed, 0) >= 2**63:
-        raise ValueError(f"seed must be below 2**63, not {seed}.")
-    parts = _plan(named, jobs)
-    tallies = dict.fromkeys(named, Tally())
-    features: collections.Counter[str] = collections.Counter()
-    seconds = 0.0
-    progress("compiling", 0)
+    """One report on all the jobs.
+
+    `progress` hears what is being done, and the counts so far, from which a run can `resume`.
+    """
+    named, seed = by_name(claims), require_seed(seed)
+    parts, counts = plan(named, jobs), resume or Counts()
+    progress("compiling", counts)
     _compile([stream for part in parts for stream in part.streams])
     with jax.enable_x64(True):
+        passed = 0
         for part in parts:
             for stream in part.streams:
-                began = time.perf_counter()
-                for chunk in stream.chunks(seed, 0, part.instances):
-                    first = part.start + chunk.start
-                    for (name, _), verdict, ratio in zip(
-                        stream.claims, chunk.verdict, chunk.ratio, strict=True
-                    ):
-                        tallies[name] += Tally.of(first, verdict, ratio)
-                    if stream is part.streams[0]:
-                        features.update({name: int(x.sum()) for name, x in chunk.features.items()})
-                    progress(part.label, first + chunk.verdict.shape[1])
-                seconds += time.perf_counter() - began
-        total = parts[-1].start + parts[-1].instances
-        progress("trying wrong variants", total)
+                start = counts.examined - passed
+                for new in _rounds(part, stream, seed, start, shortlist, team or Team()):
+                    counts += new
+                    progress(part.label, counts)
+                passed += part.instances
+        progress("trying wrong variants", counts)
         caught = _try_wrong_variants(parts, seed)
-    coverage = {name: count / total for name, count in sorted(features.items())}
-    return Report(tallies, coverage, caught, int(seed), seconds, parts)
+    total = parts[-1].start + parts[-1].instances
+    coverage = {name: count / total for name, count in sorted(counts.features.items())}
+    tallies = {name: counts.tallies[name] for name in named}
+    return Report(tallies, coverage, caught, seed, counts.seconds, parts, counts.shortlists)
+
+
+def _rounds(
+    part: Part, stream: Stream, seed: int, done: int, shortlist: int, team: Team
+) -> Iterator[Counts]:
+    """The team's counts for the instances from `done` on, with no gap between two rounds.
+
+    In each round, a process takes as many instances as it expects to examine in the time allowed.
+    """
+    chunk, chunks = stream.share * jax.local_device_count(), 1
+    while done < part.instances:
+        sizes = team.gather(chunk * chunks)
+        began = time.perf_counter()
+        start = done + sum(sizes[: team.rank])
+        stop = min(start + sizes[team.rank], part.instances)
+        own = sum(_count(part, stream, seed, start, stop, shortlist), Counts())
+        chunks = int(min(8, _ROUND_SECONDS / (time.perf_counter() - began)) * chunks) or 1
+        joint = sum(map(Counts.from_json, team.gather(dataclasses.asdict(own))), Counts())
+        done += joint.examined
+        yield dataclasses.replace(joint, seconds=time.perf_counter() - began)
+
+
+def _count(
+    part: Part, stream: Stream, seed: int, start: int, stop: int, shortlist: int
+) -> Iterator[Counts]:
+    names = [name for name, _ in stream.claims]
+    for chunk in stream.chunks(seed, start, stop):
+        rows = dict(zip(names, zip(chunk.verdict, chunk.ratio, strict=True), strict=True))
+        first, features = part.start + chunk.start, chunk.features
+        yield Counts(
+            chunk.verdict.shape[1],
+            {name: Tally.of(first, *row) for name, row in rows.items()},
+            {name: Shortlist.of(shortlist, first, *row) for name, row in rows.items()},
+            {name: int(x.sum()) for name, x in features.items() if stream is part.streams[0]},
+        )
 
 
 def _compile(streams: list[Stream]) -> None:
@@ -110,46 +130,6 @@ def _compile(streams: list[Stream]) -> None:
         return
     with ThreadPoolExecutor(jax.local_device_count() + 1) as pool:
         list(pool.map(Stream.compile, dict.fromkeys(streams)))
-
-
-def _by_name(claims: Claim | Mapping[str, Claim] | None) -> dict[str, Claim]:
-    if claims is None:
-        return dict(paper_claims)
-    if callable(claims):
-        return {getattr(claims, "__name__", "claim"): claims}
-    if not isinstance(claims, Mapping) or not claims or not all(map(callable, claims.values())):
-        raise ValueError(
-            "claims must be a function, or a dict from names to at least one function."
-        )
-    return dict(claims)
-
-
-def _plan(claims: dict[str, Claim], jobs: Sequence[Job]) -> tuple[Part, ...]:
-    of_paper = tuple(item for item in claims.items() if isinstance(item[1], SuiteClaim))
-    others = tuple(item for item in claims.items() if not isinstance(item[1], SuiteClaim))
-    parts, start = [], 0
-    for job in jobs:
-        instances = require_count("instances", job.instances)
-        size = require_count("n_states", job.n_states), require_count("n_actions", job.n_actions)
-        if job.given is not None:
-            groups = [(of_paper + others, GIVEN)]
-        elif job.models is None:
-            groups = [(of_paper, EITHER_SIDE), (others, ADMISSIBLE)]
-        elif callable(job.models):
-            groups = [(of_paper + others, population_of(job.models))]
-        else:
-            raise ValueError("models must be a function (key, n_states, n_actions) -> model.")
-        streams = tuple(
-            Stream(group, population, *size, job.brief, job.given)
-            for group, population in groups
-            if group
-        )
-        streams[0].check_memory()
-        parts.append(
-            Part(job.label or "{} states, {} actions".format(*size), streams, start, instances)
-        )
-        start += instances
-    return tuple(parts)
 
 
 def _try_wrong_variants(parts: Sequence[Part], seed: int) -> dict[str, bool]:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxgamma.batching import on_cpu, tile_width
+from jaxgamma.batching import for_each, on_cpu, tile_width
 from jaxgamma.devices import CPU_OPTIONS, on_each_device, unoptimised
 from jaxgamma.model.limits import require_memory
 from jaxgamma.model.mdp import MDP
@@ -24,10 +24,9 @@ from jaxgamma.verification.population import Population
 
 _TILES = 9  # In one call on one device, at least. It takes far longer than its dispatch.
 _COPIES = 12  # Arrays of a model's size that are alive at once, as XLA's memory analysis has it.
-# The program is long. It compiles a quarter sooner with less optimisation and runs no slower, and
-# its sums are too short to gain from YNNPACK.
+# The program is long, and its sums are too short to gain from YNNPACK or the highest level.
 _CPU_COMPILER_OPTIONS = CPU_OPTIONS | {
-    "xla_backend_optimization_level": 1,
+    "xla_backend_optimization_level": 2,
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
 
@@ -160,9 +159,7 @@ def _program(stream: Stream) -> Any:
             first = start[0] + (number - family) * stream.width + family
             indices = first + families * jnp.arange(stream.width)
             args = family.astype(jnp.int32), given, key, variant
-            if stream.width == 1:  # A user's own LAPACK calls stay unbatched too.
-                return jax.tree.map(lambda x: x[None], examine(first, *args))
-            return jax.vmap(examine, (0, None, None, None, None))(indices, *args)
+            return for_each(lambda index: examine(index, *args), indices)
 
         traced = jax.jit(tile)
         shapes = jax.eval_shape(traced, jnp.int64(0))

@@ -11,12 +11,30 @@ def compiled(tmp_path_factory):
 
 
 @pytest.fixture
-def command(tmp_path, compiled):
-    def run(*arguments, **variables):
-        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(compiled)} | variables
+def launch(tmp_path, compiled):
+    """Starts the command, and sees that it does not outlive the test."""
+    started = []
+
+    def start(*arguments, **variables):
+        own = {"JAX_COMPILATION_CACHE_DIR": str(compiled), "XDG_STATE_HOME": str(tmp_path)}
         line = [sys.executable, "-m", "jaxgamma", *map(str, arguments)]
-        return subprocess.run(
-            line, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(
+            subprocess.Popen(line, cwd=tmp_path, env=os.environ | own | variables, **pipes)
         )
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def command(launch):
+    def run(*arguments, **variables):
+        process = launch(*arguments, **variables)
+        output = process.communicate(timeout=200)
+        return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
     return run

@@ -148,3 +148,12 @@ def test_other_claims_see_admissible_models():
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         jg.verify(**{"instances": 1} | SIZE | arguments)
+
+
+def test_a_claim_may_call_lapack_twice():
+    def two_systems(model, key):
+        matrices = jnp.eye(20) - 0.5 * model.transition.swapaxes(0, 1)
+        ones = [jnp.linalg.solve(matrix, jnp.full(20, 0.5)) for matrix in matrices]
+        return jg.Check(jnp.abs(ones[0] - ones[1]), 1e-12)
+
+    assert jg.verify(two_systems, instances=3000, n_states=20, n_actions=2).ok

@@ -1,0 +1,43 @@
+"""The arguments of `jaxgamma verify`, and the checks that need no JAX."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+from jaxgamma.cli.output import check_destination
+
+
+@dataclasses.dataclass(frozen=True)
+class VerifyOptions:
+    models: list[str]
+    instances: int | None
+    states: int | None
+    actions: int | None
+    seed: int
+    discount: float | None
+    json: str | None
+    violations: Path
+    checkpoint: Path | None
+    coordinator: str | None
+    processes: int | None
+    rank: int | None
+
+    def __post_init__(self) -> None:
+        if self.models and (self.states or self.actions):
+            raise ValueError("--states and --actions size random models; a MODEL has its own size.")
+        if self.discount is not None and not self.models:
+            raise ValueError("--discount is for a MODEL; random models have their own.")
+        if self.coordinator is not None and self.processes and self.rank is not None:
+            address = re.fullmatch(r".+:([0-9]{1,5})", self.coordinator)
+            if not address or not 0 < int(address[1]) < 2**16:
+                raise ValueError(f"--coordinator must be HOST:PORT, not {self.coordinator}.")
+            if self.rank >= self.processes:
+                raise ValueError(f"--rank counts from 0, so it must be below {self.processes}.")
+        elif (self.coordinator, self.processes, self.rank) != (None, None, None):
+            raise ValueError("--coordinator, --processes and --rank go together.")
+        if not self.rank:  # Only the first process writes.
+            written = [str(x) for x in (self.json, self.checkpoint) if x is not None]
+            for destination in written:
+                check_destination(destination)
+            if len({Path(x).resolve() for x in written}) < len(written):
+                raise ValueError("Two of the files to be written are the same file.")

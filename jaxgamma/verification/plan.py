@@ -1,0 +1,81 @@
+"""Which claims meet which models."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jaxgamma.model.mdp import MDP
+from jaxgamma.model.sampling import require_count
+from jaxgamma.verification.check import Claim, SuiteClaim
+from jaxgamma.verification.paper import paper_claims
+from jaxgamma.verification.population import ADMISSIBLE, EITHER_SIDE, GIVEN, Sampler, population_of
+from jaxgamma.verification.stream import Stream
+
+
+class Job(NamedTuple):
+    """So many models of one size."""
+
+    instances: int
+    n_states: int
+    n_actions: int
+    models: Sampler | None = None
+    label: str | None = None
+    brief: bool = False
+    given: MDP | None = None
+    """A batch of models to go through in turn, in place of random ones."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """The instances of one size or one model. A report numbers its parts' instances in a row."""
+
+    label: str
+    streams: tuple[Stream, ...]
+    start: int
+    instances: int
+
+
+def require_seed(seed: int) -> int:
+    if require_count("seed", seed, 0) >= 2**63:
+        raise ValueError(f"seed must be below 2**63, not {seed}.")
+    return int(seed)
+
+
+def by_name(claims: Claim | Mapping[str, Claim] | None) -> dict[str, Claim]:
+    if claims is None:
+        return dict(paper_claims)
+    if callable(claims):
+        return {getattr(claims, "__name__", "claim"): claims}
+    if not isinstance(claims, Mapping) or not claims or not all(map(callable, claims.values())):
+        raise ValueError(
+            "claims must be a function, or a dict from names to at least one function."
+        )
+    return dict(claims)
+
+
+def plan(claims: dict[str, Claim], jobs: Sequence[Job]) -> tuple[Part, ...]:
+    of_paper = tuple(item for item in claims.items() if isinstance(item[1], SuiteClaim))
+    others = tuple(item for item in claims.items() if not isinstance(item[1], SuiteClaim))
+    parts, start = [], 0
+    for job in jobs:
+        instances = require_count("instances", job.instances)
+        size = require_count("n_states", job.n_states), require_count("n_actions", job.n_actions)
+        if job.given is not None:
+            groups = [(of_paper + others, GIVEN)]
+        elif job.models is None:
+            groups = [(of_paper, EITHER_SIDE), (others, ADMISSIBLE)]
+        elif callable(job.models):
+            groups = [(of_paper + others, population_of(job.models))]
+        else:
+            raise ValueError("models must be a function (key, n_states, n_actions) -> model.")
+        streams = tuple(
+            Stream(group, population, *size, job.brief, job.given)
+            for group, population in groups
+            if group
+        )
+        streams[0].check_memory()
+        parts.append(
+            Part(job.label or "{} states, {} actions".format(*size), streams, start, instances)
+        )
+        start += instances
+    return tuple(parts)

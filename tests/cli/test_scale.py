@@ -1,0 +1,88 @@
+"""Real processes on loopback, and real signals."""
+
+import json
+import signal
+import socket
+import time
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+RUN = "verify", "--instances", 1_000_000, "--states", 3, "--actions", 2, "--json", "-"
+ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
+KEPT = *RUN, "--checkpoint", "kept.json"
+_reference = {}
+
+
+def findings(output):
+    report = json.loads(output)
+    return {name: report[name] for name in ("claims", "coverage", "wrong_variants", "instances")}
+
+
+@pytest.fixture
+def uninterrupted(command):
+    if not _reference:
+        _reference.update(findings(command(*RUN, **ONE_DEVICE).stdout))
+    return _reference
+
+
+@pytest.fixture
+def team(launch):
+    def start(*lines):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        shared = "--coordinator", address, "--processes", len(lines)
+        return [launch(*x, *shared, "--rank", i, **ONE_DEVICE) for i, x in enumerate(lines)]
+
+    return start
+
+
+def wait_for_progress(path, process, beyond=0):
+    while process.poll() is None:
+        if path.exists() and (done := json.loads(path.read_text())["counts"]["examined"]) > beyond:
+            return done
+        time.sleep(0.02)
+    pytest.fail(f"The run ended first: {process.communicate()}")
+
+
+def test_a_run_resumes_after_ctrl_c_and_after_kill(launch, command, tmp_path, uninterrupted):
+    done = 0
+    for sent, status in (signal.SIGINT, 130), (signal.SIGKILL, -9):
+        process = launch(*KEPT, **ONE_DEVICE)
+        wait_for_progress(tmp_path / "kept.json", process, done)
+        process.send_signal(sent)
+        assert "Traceback" not in process.communicate()[1]
+        assert process.returncode == status
+        done = json.loads((tmp_path / "kept.json").read_text())["counts"]["examined"]
+    assert done < 1_000_000
+
+    before = (tmp_path / "kept.json").read_bytes()
+    refused = command(*KEPT, "--seed", 1)
+    assert (refused.returncode, (tmp_path / "kept.json").read_bytes()) == (2, before)
+    assert "was made with --seed 0, not 1" in refused.stderr
+
+    resumed = command(*KEPT, **ONE_DEVICE)
+    assert f"Resuming after {done:,} instances" in resumed.stderr
+    assert findings(resumed.stdout) == uninterrupted
+
+
+def test_two_processes_lose_one_and_resume_to_the_counts_of_one(team, tmp_path, uninterrupted):
+    first, second = team(KEPT, KEPT)
+    wait_for_progress(tmp_path / "kept.json", first)
+    second.kill()
+    first.communicate(timeout=90)
+    assert first.returncode != 0
+
+    first, second = team(KEPT, KEPT)
+    output, errors = first.communicate(timeout=150)
+    assert "Resuming" in errors
+    assert findings(output) == uninterrupted
+    assert json.loads(output)["device"] == "2 x cpu in 2 processes"
+    assert (second.communicate()[0], first.returncode, second.returncode) == ("", 0, 0)
+
+
+def test_processes_with_different_arguments_all_refuse(team):
+    for process in team(RUN, (*RUN, "--seed", 3)):
+        assert "given --seed 0, not 3" in process.communicate(timeout=60)[1]
+        assert process.returncode == 2
