@@ -4,6 +4,7 @@ import os
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
@@ -15,8 +16,11 @@ from jaxgamma.devices import unoptimised
 os.environ["XLA_FLAGS"] = " ".join(f"--{k}={v}".lower() for k, v in unoptimised().items())
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
+plt.switch_backend("agg")
 
 
 @pytest.fixture(autouse=True)
-def _doctest_names(doctest_namespace):
+def _doctest_names_and_no_stale_figure(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, jg=jg)
+    yield
+    plt.close("all")

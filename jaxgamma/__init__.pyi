@@ -1,5 +1,10 @@
 from . import examples as examples
+from . import plot as plot
 from .devices import parallel as parallel
+from .falsification.axioms import Audit as Audit
+from .falsification.axioms import audit as audit
+from .falsification.counterexample import Counterexample as Counterexample
+from .falsification.search import falsify as falsify
 from .fitting.errors import standard_errors as standard_errors
 from .fitting.evidence import Choices as Choices
 from .fitting.evidence import Preferences as Preferences
@@ -16,6 +21,7 @@ from .io.libraries import from_quantecon as from_quantecon
 from .io.libraries import from_toolbox as from_toolbox
 from .model.mdp import MDP as MDP
 from .model.mdp import markov_chain as markov_chain
+from .model.memory import with_memory as with_memory
 from .model.sampling import random_mdp as random_mdp
 from .model.transitions import Operator as Operator
 from .model.transitions import Successors as Successors
@@ -26,6 +32,8 @@ from .solvers.evaluation import evaluate as evaluate
 from .solvers.evaluation import q_values as q_values
 from .solvers.evaluation import successor as successor
 from .solvers.finite import solve_finite as solve_finite
+from .solvers.learning import q_learning as q_learning
+from .solvers.learning import td_learning as td_learning
 from .solvers.optimizing import Gap as Gap
 from .solvers.optimizing import optimizing_mdp as optimizing_mdp
 from .solvers.optimizing import value_gap as value_gap

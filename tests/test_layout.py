@@ -7,6 +7,7 @@ import jaxgamma as jg
 
 PACKAGE = Path(jg.__file__).parent
 ORDER = [
+    "text",
     "batching",
     "devices",
     "linalg",
@@ -16,6 +17,7 @@ ORDER = [
     "solvers",
     "fitting",
     "verification",
+    "falsification",
     "plot",
     "cli",
     "__main__",

@@ -9,7 +9,8 @@ import typer
 
 from jaxgamma import __version__
 from jaxgamma.cli.options import VerifyOptions
-from jaxgamma.cli.output import check_destination, printable
+from jaxgamma.cli.output import check_destination
+from jaxgamma.text import printable
 
 BAD_INPUT = 2
 
@@ -66,7 +67,27 @@ def verify(
         int, typer.Option(min=0, max=2**63 - 1, metavar="K", help="Decides every instance.")
     ] = 0,
     discount: Discount = None,
+    claims: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--claim",
+            metavar="NAME",
+            help="In place of the default claims: theorem-2, theorem-3, theorem-4, "
+            "theorem-4-converse, theorem-5, theorem-6, theorem-7 or section-4.9. Repeat for more.",
+        ),
+    ] = None,
+    exact: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Recheck in fractions every violation, and the N worst and N undecided instances.",
+        ),
+    ] = None,
     json: Json = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also draw error against conditioning.")
+    ] = None,
     violations: Annotated[
         Path, typer.Option(metavar="DIR", file_okay=False, help="Where violations are saved.")
     ] = Path("violations"),
@@ -93,7 +114,7 @@ def verify(
     a MODEL, under many policies and values of gamma. If a long run is cut short, the same command
     resumes it.
     """
-    models = models or []
+    models, claims = models or [], claims or []
     options = VerifyOptions(**locals())
     from jaxgamma.cli.runtime import joined, start_jax
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxgamma import examples
-from jaxgamma.cli.output import printable
 from jaxgamma.io.files import read
 from jaxgamma.model.mdp import MDP
+from jaxgamma.text import printable
 
 
 def find_model(name: str, discount: float | None = None) -> tuple[MDP, dict[str, np.ndarray]]:

@@ -1,10 +1,13 @@
 """The arguments of `jaxgamma verify`, and the checks that need no JAX."""
 
 import dataclasses
+import importlib.util
 import re
 from pathlib import Path
 
 from jaxgamma.cli.output import check_destination
+
+_PICTURES = ".png", ".pdf", ".svg"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +18,10 @@ class VerifyOptions:
     actions: int | None
     seed: int
     discount: float | None
+    claims: list[str]
+    exact: int | None
     json: str | None
+    plot: Path | None
     violations: Path
     checkpoint: Path | None
     coordinator: str | None
@@ -36,8 +42,12 @@ class VerifyOptions:
         elif (self.coordinator, self.processes, self.rank) != (None, None, None):
             raise ValueError("--coordinator, --processes and --rank go together.")
         if not self.rank:  # Only the first process writes.
-            written = [str(x) for x in (self.json, self.checkpoint) if x is not None]
+            written = [str(x) for x in (self.json, self.plot, self.checkpoint) if x is not None]
             for destination in written:
                 check_destination(destination)
+            if self.plot and self.plot.suffix.lower() not in _PICTURES:
+                raise ValueError(f"--plot needs a name that ends in {' or '.join(_PICTURES)}.")
+            if self.plot and not importlib.util.find_spec("matplotlib"):
+                raise ValueError('--plot needs Matplotlib: pip install "jaxgamma[plot]".')
             if len({Path(x).resolve() for x in written}) < len(written):
                 raise ValueError("Two of the files to be written are the same file.")

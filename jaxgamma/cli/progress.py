@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from jaxgamma.cli.options import VerifyOptions
-from jaxgamma.cli.output import printable
+from jaxgamma.text import printable
 from jaxgamma.verification.checkpoint import differences, read_checkpoint, write_checkpoint
-from jaxgamma.verification.plan import Job
+from jaxgamma.verification.plan import Job, by_name
 from jaxgamma.verification.report import versions
 from jaxgamma.verification.tally import Counts
 from jaxgamma.verification.team import Team
@@ -88,6 +88,8 @@ def _arguments(options: VerifyOptions, jobs: list[Job]) -> dict[str, Any]:
     return {
         "--seed": options.seed,
         "--instances": sum(job.instances for job in jobs),
+        "--claim": ", ".join(sorted(by_name(options.claims or None))),
+        "--exact": options.exact,
         "models of": ", ".join(map(describe, jobs)),
         "jaxgamma": versions()["jaxgamma"],
         "JAX": versions()["jax"],

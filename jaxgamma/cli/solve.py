@@ -8,13 +8,14 @@ import numpy as np
 from rich.console import Console
 
 from jaxgamma.cli.models import find_model
-from jaxgamma.cli.output import console_for, print_table, printable, write_json
+from jaxgamma.cli.output import console_for, print_table, write_json
 from jaxgamma.model.mdp import MDP
 from jaxgamma.solvers.admissibility import certify
 from jaxgamma.solvers.control import solve
 from jaxgamma.solvers.diagnosis import diverging
 from jaxgamma.solvers.radius import spectral_radius
 from jaxgamma.solvers.results import Status
+from jaxgamma.text import printable
 
 FORMAT_VERSION = 1
 _ROWS = 2000  # Past this many states, only the JSON lists them all.

@@ -1,20 +1,27 @@
 """`jaxgamma verify`."""
 
+from pathlib import Path
+
 import numpy as np
 from rich.console import Console
 
+from jaxgamma.cli.exact import require_feasible, run_exact
 from jaxgamma.cli.jobs import choose_jobs
 from jaxgamma.cli.models import find_model
 from jaxgamma.cli.options import VerifyOptions
-from jaxgamma.cli.output import console_for, print_table, printable, write_json
+from jaxgamma.cli.output import console_for, print_table, write_json
 from jaxgamma.cli.progress import Keeper
+from jaxgamma.io.atomic import replacing
 from jaxgamma.model.mdp import MDP
+from jaxgamma.text import printable
 from jaxgamma.verification.check import Verdict
-from jaxgamma.verification.plan import by_name, plan
+from jaxgamma.verification.plan import Job, by_name, plan
 from jaxgamma.verification.report import Report, describe_devices
 from jaxgamma.verification.runner import run
 from jaxgamma.verification.team import Team
 from jaxgamma.verification.violations import recheck, save_violations
+
+Found = dict[str, tuple[MDP, dict[str, np.ndarray]]]
 
 _FEATURES = {
     "discount_above_one": "with a discount above 1",
@@ -25,27 +32,43 @@ _FEATURES = {
 
 def run_verify(options: VerifyOptions, team: Team) -> int:
     """Run, print, and return the exit status. Only the first process prints and writes."""
-    found = team.together(
-        lambda: {name: find_model(name, options.discount) for name in options.models}
-    )
-    jobs = team.together(
-        lambda: choose_jobs(options, {n: model for n, (model, _) in found.items()})
-    )
-    team.together(lambda: plan(by_name(None), jobs))
+    found, jobs = team.together(lambda: _prepare(options))
     keeper = Keeper(options, jobs, team)
     with keeper.watching() as progress:
-        report = run(None, jobs, options.seed, team=team, resume=keeper.resumed, progress=progress)
+        report = run(
+            options.claims or None,
+            jobs,
+            options.seed,
+            shortlist=options.exact,
+            team=team,
+            resume=keeper.resumed,
+            progress=progress,
+        )
     status = team.together(lambda: _conclude(options, report, found) if team.rank == 0 else 0)
     keeper.finish()
     return team.gather(status)[0]
 
 
-def _conclude(
-    options: VerifyOptions, report: Report, found: dict[str, tuple[MDP, dict[str, np.ndarray]]]
-) -> int:
+def _prepare(options: VerifyOptions) -> tuple[Found, list[Job]]:
+    """All that can be refused is refused here."""
+    claims = by_name(options.claims or None)
+    found = {name: find_model(name, options.discount) for name in options.models}
+    jobs = choose_jobs(options, {name: model for name, (model, _) in found.items()})
+    plan(claims, jobs)
+    if options.exact is not None:
+        require_feasible(claims, jobs)
+    return found, jobs
+
+
+def _conclude(options: VerifyOptions, report: Report, found: Found) -> int:
     console = console_for(options.json)
     _print_report(console, report)
-    failures = report.failures
+    exact = {} if options.exact is None else run_exact(console, report)
+    failures = report.failures + [
+        f"instance {index} is a true counterexample to {name}"
+        for name, outcomes in exact.items()
+        for index in outcomes["counterexample"][:1]
+    ]
     for name, (model, extras) in found.items():
         if result := recheck(model, extras):
             claim, verdict, ratio = result
@@ -62,8 +85,21 @@ def _conclude(
     for path in saved.values():
         console.print(printable(f"To reproduce: jaxgamma verify {path}"))
     extra = {"ok": not failures, "violations": {name: str(path) for name, path in saved.items()}}
-    write_json(options.json, report.to_dict() | extra)
+    write_json(options.json, report.to_dict() | extra | {"exact": exact})
+    if options.plot:
+        _draw(report, options.plot)
     return 1 if failures else 0
+
+
+def _draw(report: Report, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    from jaxgamma.plot import verification_error
+
+    figure = Figure((7, 4.5), dpi=130, layout="constrained")
+    verification_error(report, figure.add_subplot())
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower())
 
 
 def _print_report(console: Console, report: Report) -> None:

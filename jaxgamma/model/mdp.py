@@ -10,10 +10,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.model.arguments import as_array, fit_arguments, fit_names, fit_operator
+from jaxgamma.model.display import model_rows
 from jaxgamma.model.transitions import Operator
 from jaxgamma.model.validation import explain, normalise
+from jaxgamma.text import html_table
 
 _ARRAYS = ("transition", "reward", "discount", "available", "terminal")
+_SHOWN_STATES = 12
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -155,6 +158,13 @@ class MDP:
         return text + (
             f", discount {low:g})" if low == high else f", discount {low:g} to {high:g})"
         )
+
+    def _repr_html_(self) -> str | None:
+        """Jupyter shows a small model in full."""
+        whole = not self.batch_shape and not isinstance(self.transition, Operator)
+        if not whole or self.n_states > _SHOWN_STATES or self.reward.size > 4 * _SHOWN_STATES:
+            return None
+        return html_table(model_rows(self), repr(self))
 
 
 def unchecked(mdp: MDP, **arrays: Any) -> MDP:

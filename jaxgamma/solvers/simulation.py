@@ -51,8 +51,7 @@ def simulate(
         raise ValueError(
             f"start has shape {start.shape}, which must begin with the batch axes {batch}."
         )
-    keys = jax.random.split(key, math.prod(start.shape))
-    keys = keys.reshape(start.shape + keys.shape[1:])
+    keys = keys_for(key, start.shape)
     return _simulate(
         keys, mdp, start.astype(int), *fit_policy(mdp, policy), require_count("steps", steps, 0)
     )
@@ -68,11 +67,15 @@ def _simulate(
         def step(state: Array, key: PRNGKeyArray) -> tuple[Array, tuple[Array, Array]]:
             for_action, for_move = jax.random.split(key)
             alive = (state >= 0) & (state < mdp.n_states) & ~impossible[state]
-            action = policy[state] if is_deterministic(policy) else _draw(for_action, policy[state])
+            action = (
+                policy[state]
+                if is_deterministic(policy)
+                else sample_index(for_action, policy[state])
+            )
             targets, probability = outcomes(mdp, state, action)
             following, state, action = (
                 jnp.where(alive, x.astype(int), -1)
-                for x in (targets[_draw(for_move, probability)], state, action)
+                for x in (targets[sample_index(for_move, probability)], state, action)
             )
             return following, (state, action)
 
@@ -86,8 +89,14 @@ def _simulate(
     )
 
 
-def _draw(key: PRNGKeyArray, probability: Array) -> Array:
+def sample_index(key: PRNGKeyArray, probability: Array) -> Array:
     """By the inverse of the distribution function, which takes one random number."""
     cumulative = jnp.cumsum(probability)
     level = jax.random.uniform(key, dtype=probability.dtype) * cumulative[-1]
     return jnp.argmax((cumulative >= level) & (probability > 0))
+
+
+def keys_for(key: PRNGKeyArray, shape: tuple[int, ...]) -> PRNGKeyArray:
+    """One key for each index of that shape."""
+    keys = jax.random.split(key, math.prod(shape))
+    return keys.reshape(shape + keys.shape[1:])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -36,15 +37,20 @@ class Verdict(enum.IntEnum):
     SKIPPED = 3
 
 
-def judge(name: str, check: Check) -> tuple[Array, Array]:
-    """The verdict, and the worst error over tolerance, which is NaN if nothing was compared."""
+def entries(name: str, check: Check) -> list[Array]:
+    """The error, the tolerance and where they apply, in one shape."""
     if not isinstance(check, Check):
-        raise TypeError(f"Claim {name!r} must return a jaxgamma.Check, not {type(check).__name__}.")
-    error, tolerance, applies = jnp.broadcast_arrays(
+        raise TypeError(f"{name} must return a jaxgamma.Check, not {type(check).__name__}.")
+    return jnp.broadcast_arrays(
         jnp.asarray(check.error, float),
         jnp.asarray(check.tolerance, float),
         jnp.asarray(check.applies, bool),
     )
+
+
+def judge(name: str, check: Check) -> tuple[Array, Array]:
+    """The verdict, and the worst error over tolerance, which is NaN if nothing was compared."""
+    error, tolerance, applies = entries(f"Claim {name!r}", check)
     compared = applies & (tolerance != jnp.inf)
     broken = compared & ~(error <= tolerance)
     ratio = jnp.where(tolerance > 0, jnp.maximum(error, 0) / tolerance, 0)
@@ -62,6 +68,8 @@ class Findings(NamedTuple):
     checks: Mapping[str, Check]
     features: Mapping[str, Array]
     """Booleans, whose shares the report gives as its coverage."""
+    conditioning: ArrayLike = math.nan
+    """max(S h / h) under the instance's policy, which is about 1/(1 − ρ)."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,13 @@ from typing import NamedTuple
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.sampling import require_count
 from jaxgamma.verification.check import Claim, SuiteClaim
+from jaxgamma.verification.further import further_claims
 from jaxgamma.verification.paper import paper_claims
 from jaxgamma.verification.population import ADMISSIBLE, EITHER_SIDE, GIVEN, Sampler, population_of
 from jaxgamma.verification.stream import Stream
+
+Claims = Claim | str | Sequence[Claim | str] | Mapping[str, Claim] | None
+BUILT_IN = {**paper_claims, **further_claims}
 
 
 class Job(NamedTuple):
@@ -41,16 +45,28 @@ def require_seed(seed: int) -> int:
     return int(seed)
 
 
-def by_name(claims: Claim | Mapping[str, Claim] | None) -> dict[str, Claim]:
+def by_name(claims: Claims) -> dict[str, Claim]:
     if claims is None:
         return dict(paper_claims)
-    if callable(claims):
-        return {getattr(claims, "__name__", "claim"): claims}
+    if callable(claims) or isinstance(claims, str):
+        claims = [claims]
+    if isinstance(claims, list | tuple):
+        listed = dict.fromkeys(_named(c) if isinstance(c, str) else c for c in claims)
+        claims = {getattr(claim, "__name__", "claim"): claim for claim in listed}
+        if len(claims) < len(listed):
+            raise ValueError("Two claims have the same name. Give a dict from names to claims.")
     if not isinstance(claims, Mapping) or not claims or not all(map(callable, claims.values())):
         raise ValueError(
-            "claims must be a function, or a dict from names to at least one function."
+            "claims must be a function or the name of one of the paper's, a list of these, "
+            "or a dict from names to functions."
         )
     return dict(claims)
+
+
+def _named(name: str) -> Claim:
+    if name not in BUILT_IN:
+        raise ValueError(f"There is no claim {name}, only {', '.join(sorted(BUILT_IN))}.")
+    return BUILT_IN[name]
 
 
 def plan(claims: dict[str, Claim], jobs: Sequence[Job]) -> tuple[Part, ...]:

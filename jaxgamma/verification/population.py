@@ -40,19 +40,18 @@ def population_of(sampler: Sampler) -> Population:
 GIVEN = Population(("given",), None)
 
 
-def _assemble(
-    transition: Array, reward: Array, discount: Array, available: Array, terminal: Array
+def assemble(
+    transition: Any, reward: Any, discount: Any, available: Any = True, terminal: Any = False
 ) -> MDP:
     """These models are valid by construction, so they skip the constructor's checks."""
-    return MDP.tree_unflatten((None, None), (transition, reward, discount, available, terminal))
+    masks = jnp.broadcast_to(available, reward.shape), jnp.broadcast_to(terminal, reward.shape[:-1])
+    return MDP.tree_unflatten((None, None), (transition, reward, discount, *masks))
 
 
 def _admissible(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array) -> MDP:
     transition, reward, contraction, log_weights = draw(key, n_states, n_actions, family, float)
     discount = admissible_discount(contraction, jnp.exp(log_weights), transition)
-    return _assemble(
-        transition, reward, discount, jnp.ones(reward.shape, bool), jnp.zeros(n_states, bool)
-    )
+    return assemble(transition, reward, discount)
 
 
 ADMISSIBLE = Population(FAMILIES, _admissible)
@@ -102,7 +101,7 @@ def _either_side(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array
 
     by_next_state = jnp.where(of("transition"), noise[:, 0], 1)[None, None]
     discount = apart(jnp.multiply, discount[..., None], by_next_state)
-    return _assemble(transition, reward, discount, available, terminal[:, 0])
+    return assemble(transition, reward, discount, available, terminal[:, 0])
 
 
 EITHER_SIDE = Population(_EVERY, _either_side)

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jaxtyping import PRNGKeyArray
 
+from jaxgamma.text import html_table, printable, text_table
 from jaxgamma.verification.plan import Part
 from jaxgamma.verification.tally import HISTOGRAM_EDGES, Shortlist, Tally
 
@@ -144,13 +145,14 @@ class Report(Mapping[str, Tally]):
             for name, t in self.claims.items()
         ]
 
+    def _verdict(self) -> str:
+        return printable("; ".join(self.failures)) or f"ok on {self.instances:,} instances"
+
     def __repr__(self) -> str:
-        rows = self.rows()
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
-        return "\n".join(
-            [*lines, "; ".join(self.failures) or f"ok on {self.instances:,} instances"]
-        )
+        return f"{text_table(self.rows())}\n{self._verdict()}"
+
+    def _repr_html_(self) -> str:
+        return html_table(self.rows(), self._verdict())
 
 
 def describe_devices() -> str:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from jaxgamma.verification.check import Claim, SuiteClaim, Verdict
-from jaxgamma.verification.plan import Job, Part, by_name, plan, require_seed
+from jaxgamma.verification.check import SuiteClaim, Verdict
+from jaxgamma.verification.plan import Claims, Job, Part, by_name, plan, require_seed
 from jaxgamma.verification.population import EITHER_SIDE, Sampler
 from jaxgamma.verification.report import Report
 from jaxgamma.verification.stream import Stream
@@ -21,7 +21,7 @@ _VARIANT_SIZE = 3, 2
 
 
 def verify(
-    claims: Claim | Mapping[str, Claim] | None = None,
+    claims: Claims = None,
     *,
     instances: int,
     n_states: int,
@@ -35,7 +35,9 @@ def verify(
 
     Args:
         claims: A function `claim(model, key) -> Check` about one instance, or a dict of them by
-            name. It is compiled and vectorised. The default is `paper_claims`.
+            name. It is compiled and vectorised. The default is `paper_claims`. A list may also
+            name any of the paper's, or `"theorem-2"`, `"theorem-3"`, `"theorem-5"` and
+            `"section-4.9"`.
         instances: How many models. Instance i depends only on `seed` and i.
         n_states: S.
         n_actions: A.
@@ -55,11 +57,11 @@ def verify(
 
 
 def run(
-    claims: Claim | Mapping[str, Claim] | None,
+    claims: Claims,
     jobs: Sequence[Job],
     seed: int,
     *,
-    shortlist: int = 0,
+    shortlist: int | None = None,
     team: Team | None = None,
     resume: Counts | None = None,
     progress: Callable[[str, Counts], None] = lambda doing, counts: None,
@@ -90,7 +92,7 @@ def run(
 
 
 def _rounds(
-    part: Part, stream: Stream, seed: int, done: int, shortlist: int, team: Team
+    part: Part, stream: Stream, seed: int, done: int, shortlist: int | None, team: Team
 ) -> Iterator[Counts]:
     """The team's counts for the instances from `done` on, with no gap between two rounds.
 
@@ -110,7 +112,7 @@ def _rounds(
 
 
 def _count(
-    part: Part, stream: Stream, seed: int, start: int, stop: int, shortlist: int
+    part: Part, stream: Stream, seed: int, start: int, stop: int, shortlist: int | None
 ) -> Iterator[Counts]:
     names = [name for name, _ in stream.claims]
     for chunk in stream.chunks(seed, start, stop):

@@ -32,11 +32,12 @@ _CPU_COMPILER_OPTIONS = CPU_OPTIONS | {
 
 
 class Chunk(NamedTuple):
-    """Results for consecutive instances. Rows of `verdict` and `ratio` are claims."""
+    """Results for consecutive instances. Rows are claims."""
 
     start: int
     verdict: np.ndarray
     ratio: np.ndarray
+    conditioning: np.ndarray
     features: dict[str, np.ndarray]
 
 
@@ -73,7 +74,7 @@ class Stream:
             f"{self.n_states} states and {self.n_actions} actions", needed, on_each_device=True
         )
 
-    def instance(self, seed: int, index: int) -> tuple[Any, PRNGKeyArray]:
+    def instance(self, seed: int, index: Any) -> tuple[Any, PRNGKeyArray]:
         """The model and the key that the claims saw."""
         family = index % len(self.population.families)
         return _draw(
@@ -135,7 +136,7 @@ def _program(stream: Stream) -> Any:
     @jax.jit
     def examine(index: Array, family: Array, given: Any, key: PRNGKeyArray, variant: Array) -> Any:
         model, key = _draw(stream, given, key, index, family)
-        suites = {claim.suite for _, claim in stream.claims if isinstance(claim, SuiteClaim)}
+        suites = dict.fromkeys(c.suite for _, c in stream.claims if isinstance(c, SuiteClaim))
         found: dict[Any, Findings] = {suite: suite.examine(model, key, variant) for suite in suites}
         judged = [
             judge(
@@ -146,12 +147,17 @@ def _program(stream: Stream) -> Any:
             )
             for name, claim in stream.claims
         ]
-        features = {name: x for findings in found.values() for name, x in findings.features.items()}
+        leading = next(iter(found.values()), Findings({}, {}))
+        features = dict(leading.features)
         if isinstance(model, MDP) and isinstance(model.transition, jax.Array):
             above_one = model.discount.reshape(*model.reward.shape, -1) > 1
             features["discount_above_one"] = (above_one & (model.transition > 0)).any()
         verdicts, ratios = zip(*judged, strict=True)
-        return jnp.stack(verdicts), jnp.stack(ratios), features
+        conditioning = [
+            found[claim.suite].conditioning if isinstance(claim, SuiteClaim) else jnp.nan
+            for _, claim in stream.claims
+        ]
+        return jnp.stack(verdicts), jnp.stack(ratios), jnp.array(conditioning), features
 
     def share(start: Array, given: Any, key: PRNGKeyArray, stop: Array, variant: Array) -> Any:
         def tile(number: Array) -> Any:

@@ -66,15 +66,18 @@ class Shortlist:
     """One claim's instances that deserve a second look: every violation, and some others."""
 
     length: int = 0
-    """How many of the worst that held, and of the undecided. With 0, nothing at all is listed."""
+    """How many of the worst that held, and of the undecided."""
     violated: tuple[int, ...] = ()
     worst: tuple[tuple[float, int], ...] = ()
     """Minus the error over tolerance, and the instance."""
     undecided: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, length: int, start: int, verdict: np.ndarray, ratio: np.ndarray) -> "Shortlist":
-        if not length:
+    def of(
+        cls, length: int | None, start: int, verdict: np.ndarray, ratio: np.ndarray
+    ) -> "Shortlist":
+        """With no length, nothing at all is listed."""
+        if length is None:
             return cls()
         held, violated, undecided = (np.flatnonzero(verdict == v) for v in list(Verdict)[:3])
         worst = held[np.argsort(-ratio[held], kind="stable")[:length]]

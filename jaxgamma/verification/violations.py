@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxgamma.io.archive import write_archive
 from jaxgamma.model.mdp import MDP
-from jaxgamma.solvers.admissibility import certify
+from jaxgamma.verification.case import prospect_of
 from jaxgamma.verification.check import Verdict, judge
-from jaxgamma.verification.paper import draw_prospect, paper_claims
+from jaxgamma.verification.paper import paper_claims
+from jaxgamma.verification.plan import BUILT_IN
 from jaxgamma.verification.report import Report
 
 
@@ -20,21 +21,23 @@ def save_violations(report: Report, folder: Path) -> dict[str, Path]:
     for name, tally in report.items():
         if tally.violated and tally.worst_index is not None:
             model, key = report.instance(tally.worst_index, name)
-            policy, gamma, _ = draw_prospect(model, key, certify(model))
+            policy, gamma, _ = prospect_of(model, key)
+            # The other claims change the model before they draw.
+            drawn = {"policy": policy, "gamma": gamma} if name in paper_claims else {}
             size = f"{model.n_states}x{model.n_actions}"
             saved[name] = folder / f"{name}-{size}-seed{report.seed}-{tally.worst_index}.npz"
             folder.mkdir(parents=True, exist_ok=True)
             key_data = jax.random.key_data(key)
-            write_archive(saved[name], model, claim=name, key=key_data, policy=policy, gamma=gamma)
+            write_archive(saved[name], model, claim=name, key=key_data, **drawn)
     return saved
 
 
 def recheck(model: MDP, extras: dict[str, np.ndarray]) -> tuple[str, Verdict, float] | None:
     """A saved violation's claim, verdict and error over tolerance here. None for a plain model."""
     name = str(extras.get("claim"))
-    if name not in paper_claims or "key" not in extras:
+    if name not in BUILT_IN or "key" not in extras:
         return None
     verdict, ratio = judge(
-        name, paper_claims[name](model, jax.random.wrap_key_data(jnp.asarray(extras["key"])))
+        name, BUILT_IN[name](model, jax.random.wrap_key_data(jnp.asarray(extras["key"])))
     )
     return name, Verdict(int(verdict)), float(ratio)

@@ -1,0 +1,1 @@
+"""Searches for what breaks a conjecture, or an axiom."""

@@ -1,0 +1,108 @@
+"""Preferences that depend on history (section 4.3)."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgamma.model.arguments import as_array, fit_names
+from jaxgamma.model.display import labels
+from jaxgamma.model.dynamics import require_rows
+from jaxgamma.model.limits import require_memory
+from jaxgamma.model.mdp import MDP
+from jaxgamma.model.transitions import Successors
+
+
+def with_memory(
+    environment: MDP,
+    update: Any,
+    *,
+    reward: Any = None,
+    discount: Any = None,
+    memories: Iterable[Any] | None = None,
+) -> MDP:
+    """The internal MDP of an agent with a finite memory, on which its preferences are Markov.
+
+    State m·S + s is the environment's state s with the memory m, so `utility.reshape(M, S)` has a
+    row for each memory. A step to s' changes the memory to `update[m,s,a,s']`.
+
+    Args:
+        environment: One model, dense or with `Successors`.
+        update: The next memory, as integers `[M,S,A,S]`. It may stop after any axis, and axes of
+            length 1 after the first broadcast, so `[M,1,1,S]` reads only the next state.
+        reward: A number, `[M]`, `[M,S]`, `[M,S,A]` or `[M,S,A,S]`; by default the environment's.
+        discount: The same.
+        memories: Names for the memories.
+
+    >>> coin = jg.markov_chain([[0.5, 0.5], [0.5, 0.5]], discount=0.5)
+    >>> seen_heads = [[0, 1], [1, 1]]  # [memory, state]
+    >>> first_only = jg.with_memory(coin, seen_heads, reward=[[0, 3], [0, 0]])
+    >>> print(jg.evaluate(first_only).reshape(2, 2).round(2))
+    [[1. 3.]
+     [0. 0.]]
+    """
+    if not isinstance(environment, MDP) or environment.batch_shape:
+        raise ValueError("environment must be one MDP. For a batch, use jax.vmap.")
+    require_rows(environment, "with_memory")
+    update = as_array("update", update)
+    if update.ndim == 0 or len(update) == 0 or not jnp.issubdtype(update.dtype, jnp.integer):
+        raise ValueError("update must be integers, with a first axis of memories.")
+    n_memories, (n_states, n_actions) = len(update), environment.reward.shape
+    if not isinstance(update, jax.core.Tracer):
+        for place in np.argwhere((np.asarray(update) < 0) | (np.asarray(update) >= n_memories)):
+            raise ValueError(
+                f"update{place.tolist()} is {update[tuple(place)]}, "
+                f"but the memories are 0 to {n_memories - 1}."
+            )
+    sparse = isinstance(environment.transition, Successors)
+    probability = environment.transition.probability if sparse else environment.transition
+    full, size = (n_memories, n_states, n_actions, n_states), n_memories * n_states
+
+    def by_outcome(name: str, given: Any) -> Any:
+        """`[M,S,A,J]`, or `[M,S,A,1]` if the next state does not matter."""
+        if given is None:
+            x = getattr(environment, name).reshape(1, n_states, n_actions, -1)
+            return jnp.broadcast_to(x, (*full[:3], x.shape[3]))
+        x = as_array(name, given)
+        if x.ndim > 4 or any(n not in (1, m) for n, m in zip(x.shape, full, strict=False)):
+            raise ValueError(
+                f"{name} has shape {x.shape}, but its axes must be those of "
+                f"[memory, state, action, next state] = {list(full)}, or of length 1."
+            )
+        x = jnp.asarray(x, int if name == "update" else probability.dtype)
+        x = x.reshape(x.shape + (1,) * (4 - x.ndim))
+        if sparse and x.shape[3] > 1:
+            x = jnp.take_along_axis(x, environment.transition.index[None], 3)
+        return jnp.broadcast_to(x, (*full[:3], x.shape[3]))
+
+    def stacked(x: Any) -> Any:
+        x = x.reshape(size, n_actions, -1)
+        if x.shape[2] == 1:
+            return x[..., 0]
+        return x if sparse else jnp.tile(x, n_memories)
+
+    following, rows = by_outcome("update", update), probability[None]
+    transition: Any
+    if sparse:
+        index = following * n_states + environment.transition.index[None]
+        transition = Successors(
+            *(jnp.broadcast_to(x, index.shape).reshape(size, n_actions, -1) for x in (index, rows))
+        )
+    else:
+        require_memory(f"A dense model of {size:,} states", 32 * size**2 * n_actions)
+        reaches = following[:, :, :, None] == jnp.arange(n_memories).reshape(1, 1, 1, -1, 1)
+        transition = (rows[:, :, :, None] * reaches).reshape(size, n_actions, size)
+    names, states = fit_names("memories", memories, n_memories), None
+    if names or environment.states:
+        inner = labels(environment.states, n_states)
+        states = [f"{s}, {m}" for m in labels(names, n_memories) for s in inner]
+    return MDP(
+        transition,
+        stacked(by_outcome("reward", reward)),
+        stacked(by_outcome("discount", discount)),
+        jnp.tile(environment.available, (n_memories, 1)),
+        states=states,
+        actions=environment.actions,
+    )

@@ -1,0 +1,34 @@
+"""Tables as text and as HTML. Whatever a user's names hold stays text."""
+
+import html
+from collections.abc import Sequence
+
+Rows = Sequence[Sequence[str]]
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a terminal shows them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def text_table(rows: Rows, left: int = 1) -> str:
+    """The first row is the header. The columns after the first `left` are numbers."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if i < left else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    )
+
+
+def html_table(rows: Rows, caption: str) -> str:
+    """For Jupyter, which is told not to read mathematics into it."""
+    body = "".join(
+        "<tr>" + "".join(f"<{tag}>{html.escape(printable(c))}</{tag}>" for c in row) + "</tr>"
+        for row, tag in zip(rows, ["th", *["td"] * len(rows)], strict=False)
+    )
+    ignored = "tex2jax_ignore mathjax_ignore"
+    return f'<div class="{ignored}"><p>{html.escape(caption)}</p><table>{body}</table></div>'
