@@ -21,10 +21,18 @@ def show(name, errors):
     print(f"{name:44}", *(f"{a:.2g} ({b:.2g})".rjust(20) for a, b in cells), flush=True)
 
 
+def _slowly_falling(step):
+    return (1 + step / 20) ** -0.8
+
+
 def random_models():
     keys, policy = jax.random.split(jax.random.key(0), 3), np.zeros(6, int)
     td = jg.parallel(jax.vmap(lambda m, key: jg.td_learning(key, m, policy, STEPS)))
     q = jg.parallel(jax.vmap(lambda m, key: jg.q_learning(key, m, STEPS).max(-1)))
+    bold = jg.parallel(
+        jax.vmap(lambda m, key: jg.q_learning(key, m, STEPS, step_size=_slowly_falling).max(-1))
+    )
+    learners = {"TD(0)": td, "Q-learning": q, "Q-learning, α = (1 + t/20)^-0.8": bold}
     for name, options in [
         ("constant 0.9", {"discount": 0.9}),
         ("radius 0.9", {"radius": 0.9}),
@@ -34,10 +42,11 @@ def random_models():
         models = jg.random_mdp(keys[0], 6, 3, batch=(MODELS,), **options)
         print(f"{name}: {np.mean(models.discount > 1):.0%} of discounts above 1")
         truths = jg.evaluate(models, policy), jg.solve(models).utility
-        for method, learn, truth in zip(("TD(0)", "Q-learning"), (td, q), truths, strict=True):
+        for method, learn in learners.items():
+            truth = truths[method != "TD(0)"]
             estimates = learn(models, jax.random.split(keys[1], MODELS))
             if jnp.isnan(truth).all():
-                show(f"  {method}, size of the estimate", jnp.abs(estimates).max(-1))
+                show(f"  {method}, size", jnp.abs(estimates).max(-1))
             else:
                 errors = jnp.abs(estimates - truth[:, None]).max(-1)
                 show(f"  {method}", errors / jnp.abs(truth).max(-1, keepdims=True))

@@ -26,6 +26,8 @@ _APART = 30  # Scores that differ by this many tolerances give a slope worth hav
 _FREE_DISCOUNT = 0.5
 _DELAY = 64
 
+_Comparison = tuple[list[int], tuple[float, ...], str]  # Plans, their weights, and the scores.
+
 
 class Witness(NamedTuple):
     """Prospects from one state that break an axiom."""
@@ -35,6 +37,10 @@ class Witness(NamedTuple):
     plans: tuple[Plan, ...]
     """Each is a `(policy, prefix)` to give to the scoring function."""
     explanation: str
+    weights: tuple[float, ...] = (1, -1)
+    """Of the plans: one lottery over them, minus the lottery that it is compared with."""
+    action: int | None = None
+    """For Axiom 6, the action before and after which the lotteries are ranked differently."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -52,7 +58,7 @@ class Audit:
     identified: np.ndarray | None
     """`[S,A]`. Elsewhere no plan changes what follows the action, so any Γ would do; it is ½."""
     witness: Witness | None
-    """It has the `axiom`, the `state`, the `plans` and an `explanation`."""
+    """It has the `axiom`, the `state`, the `plans`, their `weights` and an `explanation`."""
 
     @property
     def ok(self) -> bool:
@@ -187,13 +193,13 @@ class _Auditor:
         for test in self._reversal, self._bend:  # A witness with no lottery is easier to read.
             for s, a in pairs:
                 if found := test(self.before[:, s, a], self.after[:, s, a]):
-                    chosen, text = found
+                    chosen, weights, text = found
                     place = f"In state {self.states[s]}, before action {self.actions[a]}"
                     plans = tuple(self.plans[i] for i in chosen)
-                    return Witness(6, s, plans, f"{place}, {text}")
+                    return Witness(6, s, plans, f"{place}, {text}", weights, a)
         return None
 
-    def _reversal(self, before: np.ndarray, after: np.ndarray) -> tuple[list[int], str] | None:
+    def _reversal(self, before: np.ndarray, after: np.ndarray) -> _Comparison | None:
         now, later = before[:, None] - before, after[:, None] - after
         strength = np.maximum(
             np.where(now <= self.blur, later, 0), np.where(later <= self.blur, now, 0)
@@ -204,12 +210,16 @@ class _Auditor:
         elif strength.max() <= _APART**2 * self.blur:
             return None
         i, j = map(int, np.unravel_index(strength.argmax(), strength.shape))
-        return [i, j], (
-            f"two plans for what follows score {before[i]:.10g} and {before[j]:.10g}. "
-            f"After it, they are expected to score {after[i]:.10g} and {after[j]:.10g}."
+        return (
+            [i, j],
+            (1, -1),
+            (
+                f"two plans for what follows score {before[i]:.10g} and {before[j]:.10g}. "
+                f"After it, they are expected to score {after[i]:.10g} and {after[j]:.10g}."
+            ),
         )
 
-    def _bend(self, before: np.ndarray, after: np.ndarray) -> tuple[list[int], str] | None:
+    def _bend(self, before: np.ndarray, after: np.ndarray) -> _Comparison | None:
         """Off the line through the two extremes, a plan and a lottery over them change places."""
         low, high = int(after.argmin()), int(after.argmax())
         rise, run = before[high] - before[low], after[high] - after[low]
@@ -219,11 +229,16 @@ class _Auditor:
         i = int(abs(chances[0] - chances[1]).argmax())
         if abs(chances[0, i] - chances[1, i]) <= 4 * self.blur * (1 / rise + 1 / run):
             return None
-        chance = np.clip(chances[:, i], 0, 1).mean()
-        return [i, high, low], (
-            f"the first plan scores {before[i]:.10g}, and a lottery of {chance:.10g} on the second "
-            f"and the rest on the third scores {before[low] + chance * rise:.10g}. After it, they "
-            f"are expected to score {after[i]:.10g} and {after[low] + chance * run:.10g}."
+        chance = float(np.clip(chances[:, i], 0, 1).mean())
+        return (
+            [i, high, low],
+            (1, -chance, chance - 1),
+            (
+                f"the first plan scores {before[i]:.10g}, and a lottery of {chance:.10g} on the "
+                f"second and the rest on the third scores {before[low] + chance * rise:.10g}. "
+                f"After it, they are expected to score {after[i]:.10g} and "
+                f"{after[low] + chance * run:.10g}."
+            ),
         )
 
     def mixing(self) -> Witness | None:
@@ -238,7 +253,7 @@ class _Auditor:
                     f"From state {self.states[s]}, a plan whose first action is random scores "
                     f"{scores[s]:.10g}, but the same lottery over the others {lottery[s]:.10g}."
                 )
-                return Witness(5, s, (plan.after(first), *pure), text)
+                return Witness(5, s, (plan.after(first), *pure), text, (1, *(-first[s]).tolist()))
         return None
 
     def representation(self) -> MDP:

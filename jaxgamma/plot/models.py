@@ -58,7 +58,7 @@ def _heat_map(
     if names[1] and sum(map(len, names[1])) > 40:
         ax.tick_params(axis="x", labelrotation=90)
     if max(values.shape) <= _NUMBERED:
-        lightness = image.to_rgba(values)[..., :3].mean(-1)
+        lightness = image.to_rgba(np.nan_to_num(values))[..., :3].mean(-1)
         for i, j in np.argwhere(np.isfinite(values)):
             colour = "white" if lightness[i, j] < 0.5 else "black"
             ax.text(j, i, f"{values[i, j]:.3g}", ha="center", va="center", color=colour, size=8)

@@ -43,10 +43,10 @@ def td_learning(
         steps: How many. With a rising list of T numbers, the result has the estimate after each,
             on an axis of length T before S.
         step_size: α: a number, or a function of the step such as an Optax schedule. By default
-            (1 + t/20)^−0.8.
+            (1 + t)^−0.7. Where Γ exceeds 1, larger steps can make Q-learning explode for long.
 
     >>> cliff = jg.examples.cliff()
-    >>> print(jg.td_learning(jax.random.key(0), cliff, [0, 1, 1], 2000).round(1))
+    >>> print(jg.td_learning(jax.random.key(0), cliff, [0, 1, 1], 100_000).round(1))
     [100.  80.  70.]
     """
     require_rows(mdp, "td_learning")
@@ -72,7 +72,7 @@ def q_learning(
 
 
 def _default_step_size(step: Array) -> Array:
-    return (1 + step / 20) ** -0.8
+    return (1.0 + step) ** -0.7
 
 
 @jax.tree_util.register_dataclass

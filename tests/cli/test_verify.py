@@ -5,17 +5,22 @@ import pytest
 import jaxgamma as jg
 from jaxgamma.io.archive import read_archive
 from jaxgamma.verification.check import Verdict
-from jaxgamma.verification.report import Tally
 from jaxgamma.verification.violations import recheck, save_violations
 
 
-def test_the_report_is_the_same_on_one_device_and_on_three(command):
+def test_the_report_is_the_same_on_one_device_and_on_three(command, tmp_path):
     line = "verify", "--instances", 5000, "--states", 3, "--actions", 2, "--seed", 7, "--json", "-"
+    line += "--exact", 3, "--plot", "errors.svg"
     one, three = (command(*line, JAX_NUM_CPU_DEVICES=n) for n in "13")
     assert (one.returncode, three.returncode) == (0, 0)
     assert "worst error/tolerance" in one.stderr
     one, three = json.loads(one.stdout), json.loads(three.stdout)
     assert one["claims"] == three["claims"]
+    assert one["exact"] == three["exact"]
+    assert one["exact"]["theorem-7"]["counterexample"] == []
+    assert one["claims"]["theorem-7"]["worst_index"] in one["exact"]["theorem-7"]["zero_residual"]
+    assert sum(map(len, one["exact"]["theorem-4"].values())) == 6
+    assert "<svg" in (tmp_path / "errors.svg").read_text()
     assert (one["device"], three["device"]) == ("1 x cpu", "3 x cpu")
     assert (one["format_version"], one["seed"], one["instances"]) == (1, 7, 5000)
     assert one["instances_per_second"] > 0
@@ -41,12 +46,11 @@ def test_named_models(command, tmp_path):
 
 
 def test_a_violation_is_saved_with_all_that_reproduces_it(tmp_path):
-    report = jg.verify(lambda *_: jg.Check(1, 0), instances=9, n_states=3, n_actions=2)
-    stream = report._parts[0].streams[0]
-    object.__setattr__(stream, "claims", (("theorem-7", None),))
-    object.__setattr__(report, "claims", {"theorem-7": Tally(violated=1, worst_index=4)})
+    report = jg.verify(
+        {"theorem-7": lambda *_: jg.Check(1, 0)}, instances=9, n_states=3, n_actions=2
+    )
     model, extras = read_archive(save_violations(report, tmp_path / "new")["theorem-7"])
-    assert (model.transition == report.instance(4)[0].transition).all()
+    assert (model.transition == report.instance(0)[0].transition).all()
     assert extras["policy"].shape == (3, 2)
     assert recheck(model, extras)[:2] == ("theorem-7", Verdict.HELD)
 
@@ -60,6 +64,11 @@ def test_a_violation_is_saved_with_all_that_reproduces_it(tmp_path):
         (["--states", "1000000"], "GiB"),
         (["clif\x1b[2J"], "clif\\x1b[2J is neither a file nor an example"),
         (["cliff", "--states", "3"], "its own size"),
+        (["--claim", "theorem-1"], "no claim theorem-1"),
+        (["--claim", "theorem-2", "--exact", "1"], "none of them"),
+        (["--states", "40", "--exact", "1"], "at most 32 states"),
+        (["--plot", "errors.txt"], ".png"),
+        (["--rank", "1"], "go together"),
         (["--json", "nowhere/report.json"], "nowhere"),
     ],
 )

@@ -7,8 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxgamma as jg
-from jaxgamma.verification import paper
-from jaxgamma.verification.check import Suite, SuiteClaim, Verdict, judge
+from jaxgamma.verification import paper, runner
+from jaxgamma.verification.case import suite_claims
+from jaxgamma.verification.check import Findings, Suite, SuiteClaim, Verdict, judge
 
 SIZE = {"n_states": 3, "n_actions": 2}
 
@@ -39,7 +40,7 @@ def test_built_in_models_are_what_the_constructor_would_make():
 
 def test_an_uncaught_wrong_variant_fails_the_run():
     def examine(model, key, variant):
-        return paper.Findings({"blind": jg.Check(0.0, 1.0)}, {})
+        return Findings({"blind": jg.Check(0.0, 1.0)}, {})
 
     report = jg.verify(
         SuiteClaim(Suite(examine, (("blind", "spoiled"),)), "blind"), instances=10, **SIZE
@@ -54,8 +55,8 @@ def test_solvers_that_are_off_by_1e_10_are_caught(monkeypatch):
         monkeypatch.setattr(
             paper, name, lambda m, *a, f=solver: f(m.replace(discount=m.discount * (1 + 1e-10)), *a)
         )
-    suite = Suite(paper._examine.__wrapped__, ())
-    claims = {name: SuiteClaim(suite, name) for name in ("theorem-4", "theorem-6", "theorem-7")}
+    claims = suite_claims(paper._examine, paper._VARIANTS)
+    monkeypatch.setattr(runner, "_try_wrong_variants", lambda *_: {})
     report = jg.verify(claims, instances=500, models=jg.random_mdp, **SIZE)
     assert report["theorem-4"].violated == 500
     assert report["theorem-6"].violated > 375  # At γ = 0.99, rounding is as large as this.
@@ -143,6 +144,7 @@ def test_other_claims_see_admissible_models():
         ({"seed": -1}, "seed"),
         ({"n_states": 10**6}, "GiB"),
         ({"claims": {}}, "claims"),
+        ({"claims": "theorem-9"}, "no claim theorem-9"),
     ],
 )
 def test_bad_arguments(arguments, message):
@@ -157,3 +159,13 @@ def test_a_claim_may_call_lapack_twice():
         return jg.Check(jnp.abs(ones[0] - ones[1]), 1e-12)
 
     assert jg.verify(two_systems, instances=3000, n_states=20, n_actions=2).ok
+
+
+@pytest.mark.slow
+def test_the_further_claims_hold_and_their_wrong_variants_do_not():
+    report = jg.verify(
+        ["theorem-2", "theorem-3", "theorem-5", "section-4.9"], instances=5000, **SIZE
+    )
+    assert report.ok
+    assert min(tally.held for tally in report.values()) > 1500
+    assert {name.split(":")[0] for name in report.wrong_variants} == set(report)
