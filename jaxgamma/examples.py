@@ -69,7 +69,7 @@ def call_option(strike: float = 150.0) -> MDP:
     price = np.linalg.solve(np.eye(5) - kernel, kernel.sum(1))
     return MDP(
         np.stack([transition, transition], axis=1),
-        reward=np.stack([0 * price, price - strike], axis=1),
+        reward=jnp.stack([0 * price, price - strike], axis=1),
         discount=np.stack([discount, 0 * discount])[None],
         actions=("wait", "exercise"),
     )

@@ -1,5 +1,6 @@
-"""Tables as text and as HTML. Whatever a user's names hold stays text."""
+"""Numbers and tables as text or HTML. Whatever a user's names hold stays text."""
 
+import decimal
 import html
 from collections.abc import Sequence
 
@@ -9,6 +10,16 @@ Rows = Sequence[Sequence[str]]
 def printable(text: str) -> str:
     """`text` with its control characters spelled out, so that a terminal shows them."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def round_up(bound: float) -> float:
+    """To two digits, so that what is printed is still a bound."""
+    with decimal.localcontext(prec=2, rounding=decimal.ROUND_CEILING):
+        return float(+decimal.Decimal(float(bound)))
 
 
 def text_table(rows: Rows, left: int = 1) -> str:

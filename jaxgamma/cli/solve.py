@@ -9,13 +9,14 @@ from rich.console import Console
 
 from jaxgamma.cli.models import find_model
 from jaxgamma.cli.output import console_for, print_table, write_json
+from jaxgamma.model.display import labels
 from jaxgamma.model.mdp import MDP
 from jaxgamma.solvers.admissibility import certify
 from jaxgamma.solvers.control import solve
 from jaxgamma.solvers.diagnosis import diverging
 from jaxgamma.solvers.radius import spectral_radius
 from jaxgamma.solvers.results import Status
-from jaxgamma.text import printable
+from jaxgamma.text import printable, round_up
 
 FORMAT_VERSION = 1
 _ROWS = 2000  # Past this many states, only the JSON lists them all.
@@ -44,8 +45,7 @@ def run_solve(name: str, discount: float | None, json: str | None) -> int:
 def _answer(mdp: MDP) -> dict[str, Any]:
     found, certificate, radius = jax.device_get((solve(mdp), certify(mdp), spectral_radius(mdp)))
     status = Status(int(found.status))
-    states = mdp.states or tuple(map(str, range(mdp.n_states)))
-    actions = mdp.actions or tuple(map(str, range(mdp.n_actions)))
+    states, actions = labels(mdp.states, mdp.n_states), labels(mdp.actions, mdp.n_actions)
     culprits: dict[str, list[str]] = {}
     if status in (Status.UNBOUNDED, Status.DIVERGENT):
         for s, a in np.argwhere(diverging(mdp)):
@@ -82,7 +82,7 @@ def _print(console: Console, content: dict[str, Any]) -> None:
         bound = content["error_bound"]
         console.print(
             "\nError bound: "
-            + ("none could be proved." if bound is None else f"{_round_up(bound):.2g}")
+            + ("none could be proved." if bound is None else f"{round_up(bound):.2g}")
         )
     else:
         console.print(
@@ -107,9 +107,3 @@ def _print_some(
     print_table(console, [header, *rows[:most]], left)
     if len(rows) > most:
         console.print(f"and {len(rows) - most:,} more states, which --json lists.")
-
-
-def _round_up(x: float) -> float:
-    """To two digits, so that what is printed is still a bound."""
-    unit = 10.0 ** (math.floor(math.log10(x)) - 1) if x > 1e-300 else 1e-300
-    return math.ceil(x / unit) * unit

@@ -1,5 +1,6 @@
 """By how much a claim fails, on many models at once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -49,7 +50,9 @@ def margin_of(claim: Claim, model: Any, key: PRNGKeyArray) -> Margin:
 
 def hastily(f: Callable[..., Any]) -> Any:
     """`jax.jit`, for a program that is compiled at many sizes and runs briefly at each."""
-    return jax.jit(f, compiler_options=unoptimised() if on_cpu() else None)
+    # Asking for the platform starts a device, which must wait until the first call.
+    jit = functools.cache(lambda: jax.jit(f, compiler_options=unoptimised() if on_cpu() else None))
+    return lambda *args: jit()(*args)
 
 
 class Judge:

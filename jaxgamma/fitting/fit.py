@@ -20,6 +20,7 @@ from jaxgamma.fitting.parametric import Parametric, edge_margin
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.sampling import require_count
 from jaxgamma.solvers.admissibility import certify
+from jaxgamma.text import counted
 
 _MAX_STEPS = 2000
 _DENSE_PARAMETERS = 1000  # With more, an inverse Hessian costs more than the steps that it saves.
@@ -61,7 +62,8 @@ class Fit:
             if self.at_edge
             else "not converged"
         )
-        return f"Fit: {ending} after {self.steps} steps, loss {self.loss:.8g}\n  {self.mdp}"
+        steps = counted(int(self.steps), "step")
+        return f"Fit: {ending} after {steps}, loss {self.loss:.8g}\n  {self.mdp}"
 
 
 def fit(

@@ -13,7 +13,7 @@ from jaxgamma.model.arguments import as_array, fit_arguments, fit_names, fit_ope
 from jaxgamma.model.display import model_rows
 from jaxgamma.model.transitions import Operator
 from jaxgamma.model.validation import explain, normalise
-from jaxgamma.text import html_table
+from jaxgamma.text import counted, html_table
 
 _ARRAYS = ("transition", "reward", "discount", "available", "terminal")
 _SHOWN_STATES = 12
@@ -148,7 +148,8 @@ class MDP:
         if np.ndim(self.reward) < 2:  # JAX builds pytrees with placeholders for leaves.
             return f"MDP(reward={self.reward!r}, ...)"
         batch = f"batch {self.batch_shape}, " if self.batch_shape else ""
-        text = f"MDP({batch}{self.n_states} states, {self.n_actions} actions, {self.reward.dtype}"
+        size = f"{counted(self.n_states, 'state')}, {counted(self.n_actions, 'action')}"
+        text = f"MDP({batch}{size}, {self.reward.dtype}"
         if isinstance(self.discount, jax.core.Tracer) or self.discount.size == 0:
             return text + ")"
         used = np.asarray(self.discount)

@@ -31,8 +31,8 @@ def _shift(matrix: Matrix, eps: Any) -> Any:
 def spectral_radius(mdp: MDP, policy: Any = None) -> Float[Array, "..."]:
     """The long-run discount ρ(M) of a policy or, without one, the largest over all policies.
 
-    A policy's utility exists in every state iff ρ < 1. Terminal states steps as ends. The result
-    is NaN for an invalid model or a policy with an impossible action.
+    A policy's utility exists in every state iff ρ < 1. A terminal state leads nowhere. The
+    result is NaN for an invalid model or a policy with an impossible action.
 
     >>> print(f"{jg.spectral_radius(jg.examples.slippery_cliff(discount=1.9)):.4f}")
     0.9500

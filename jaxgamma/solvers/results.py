@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxgamma.text import counted, round_up
+
 
 class Status(enum.IntEnum):
     """How a solver ended. An array of statuses compares with these elementwise.
@@ -72,7 +74,8 @@ class Solution(NamedTuple):
         lines = [f"Solution: {', '.join(names)}"]
         if Status.OK in counts:
             bound = np.asarray(self.error_bound)[status == Status.OK].max()
-            lines[0] += f", error at most {bound:.2g}, {np.max(self.iterations)} iterations"
+            rounds = counted(np.max(self.iterations), "iteration")
+            lines[0] += f", error at most {round_up(bound):.2g}, {rounds}"
             for name in ("utility", "policy"):
                 start = f"  {name:8}"
                 array = np.asarray(getattr(self, name))

@@ -34,16 +34,18 @@ def _greedy(problem: Problem, utility: Float[Array, "S B"]) -> Int[Array, "S B"]
 def _extrapolate(problem: Problem) -> Float[Array, "S B"]:
     """A few Bellman sweeps, extrapolated as a geometric series. They save whole eliminations."""
 
-    def sweep(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        utility, before = state
-        change = best(problem.backup(utility))[0] - utility
+    def sweep(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        return best(problem.backup(state[0]))[0], state[0], state[1]
+
+    def cycle(_: Array, utility: Array) -> Array:
+        utility, previous, earlier = lax.fori_loop(0, _CYCLE, sweep, (utility,) * 3)
+        change, before = utility - previous, previous - earlier
         ratio = total(change * before) / total(before * before)
-        ratio = jnp.where((step % _CYCLE == _CYCLE - 1) & (ratio > 0), jnp.minimum(ratio, 0.99), 0)
-        return utility + change / (1 - ratio), change
+        return previous + change / (1 - jnp.where(ratio > 0, jnp.minimum(ratio, 0.99), 0))
 
     first = best(problem.reward)[0]
-    cycles = 1 if len(first) <= 8 else 2  # The larger the model, the more an elimination costs.
-    return lax.fori_loop(0, cycles * _CYCLE, sweep, (first, first))[0]
+    # The larger the model, the more an elimination costs.
+    return lax.fori_loop(0, 1 if len(first) <= 8 else 2, cycle, first)
 
 
 def _rough_iteration(

@@ -8,6 +8,7 @@ from jaxgamma.verification.check import Verdict
 from jaxgamma.verification.violations import recheck, save_violations
 
 
+@pytest.mark.slow
 def test_the_report_is_the_same_on_one_device_and_on_three(command, tmp_path):
     line = "verify", "--instances", 5000, "--states", 3, "--actions", 2, "--seed", 7, "--json", "-"
     line += "--exact", 3, "--plot", "errors.svg"
@@ -27,6 +28,7 @@ def test_the_report_is_the_same_on_one_device_and_on_three(command, tmp_path):
     assert "jax" in one["versions"]
 
 
+@pytest.mark.slow
 def test_named_models(command, tmp_path):
     jg.save(tmp_path / "[red]steep.npz", jg.examples.slippery_cliff(1.9))
     run = command(

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 import jaxgamma as jg
 from tests.oracle import Exact
 
+pytestmark = pytest.mark.slow
+
 
 def two_policies(model, key):
     return jax.random.randint(key, (2, model.n_states), 0, model.n_actions)

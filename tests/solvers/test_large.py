@@ -67,6 +67,7 @@ def test_certify_and_radius_on_degenerate_models():
 
 
 @each_form
+@pytest.mark.slow
 def test_derivatives_and_soft_control_with_tomorrows_discount(form):
     base = jg.random_mdp(jax.random.key(0), 5, 2, family="sparse")
     rows, tomorrow = np.array(base.transition), np.linspace(0.5, 1.05, 5)[None, None]

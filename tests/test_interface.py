@@ -1,0 +1,112 @@
+"""What is promised to users. A later release may add to it, and may change none of it."""
+
+import inspect
+
+import pytest
+import typer
+
+import jaxgamma as jg
+from jaxgamma.cli import app
+
+PUBLIC = """
+Audit(mdp identified witness)
+Certificate(admissible weights policy)
+Check(error tolerance applies=)
+Choices(states actions *weights= *environment=)
+Counterexample(model key check)
+Fit(mdp params loss history converged at_edge steps)
+Gap(utility value regret predicted_utility)
+MDP(transition reward discount available= *states= *actions=)
+Operator(expect n_states n_actions params= *expect_policy=)
+Parametric(params build)
+Preferences(policies better worse *prefix= *weights=)
+Report(claims coverage wrong_variants seed seconds)
+Segments(better worse *weights=)
+Solution(utility q policy status error_bound iterations)
+Successors(index probability)
+Utilities(policies values *prefix=)
+audit(environment score *samples= *tolerance= *seed=)
+certify(mdp)
+evaluate(mdp policy= *prefix=)
+examples.call_option(strike=)
+examples.cliff()
+examples.consol()
+examples.hills()
+examples.inventory()
+examples.slippery_cliff(discount=)
+falsify(claim *models= *max_states= *max_actions= *seed=)
+fit(model evidence *optimizer= *max_steps= *progress=)
+from_gymnasium(env discount)
+from_quantecon(ddp)
+from_toolbox(P R discount)
+load(path *discount=)
+markov_chain(transition reward= discount= *states=)
+optimizing_mdp(mdp gamma *solution=)
+parallel(f)
+plot.discount(mdp ax=)
+plot.fit_progress(fit ax=)
+plot.graph(mdp policy= ax=)
+plot.successor(mdp policy= ax=)
+plot.value_against_utility(mdp gamma ax= *policies=)
+plot.verification_error(report ax=)
+q_learning(key mdp steps *step_size=)
+q_values(mdp utility)
+random_mdp(key n_states n_actions *batch= *family= *radius= *discount= *dtype=)
+save(path mdp)
+simulate(key mdp policy start steps)
+solve(mdp *initial= *tolerance= *max_steps=)
+solve_finite(mdp steps *final=)
+solve_soft(mdp temperature= *initial= *tolerance= *max_steps=)
+spectral_radius(mdp policy=)
+standard_errors(model evidence found *method= *of=)
+successor(mdp policy=)
+tabular(transition *available= *features= *discount=)
+td_learning(key mdp policy steps *step_size=)
+value_gap(mdp policy gamma *solution=)
+verify(claims= *instances *n_states *n_actions *seed= *models=)
+with_memory(environment update *reward= *discount= *memories=)
+"""
+OPTIONS = {
+    "solve": "model --discount --json",
+    "verify": "models --instances --states --actions --seed --discount --claim --exact --json "
+    "--plot --violations --checkpoint --coordinator --processes --rank",
+}
+
+
+def public_names():
+    for prefix, module in ("", jg), ("examples.", jg.examples), ("plot.", jg.plot):
+        for name in module.__all__:
+            if callable(value := getattr(module, name)) and name != "Status":
+                yield prefix + name, value
+
+
+def arguments(value):
+    """Their names, with a mark on those that have a default and before those that need naming."""
+    return " ".join(
+        "*" * (p.kind == p.KEYWORD_ONLY) + p.name + "=" * (p.default is not p.empty)
+        for p in inspect.signature(value).parameters.values()
+        if not p.name.startswith("_")
+    )
+
+
+def test_public_names_and_their_arguments():
+    found = sorted(f"{name}({arguments(value)})" for name, value in public_names())
+    assert found == PUBLIC.strip().splitlines()
+    assert set(jg.__all__) - dict(public_names()).keys() == {"Status", "examples", "paper_claims"}
+    assert [s.name for s in sorted(jg.Status)] == [
+        "OK",
+        "UNBOUNDED",
+        "DIVERGENT",
+        "NOT_CONVERGED",
+        "INVALID",
+    ]
+
+
+@pytest.mark.parametrize("command", OPTIONS)
+def test_options_of_the_command(command):
+    declared = typer.main.get_command(app).commands[command].params
+    assert " ".join(option.opts[0] for option in declared) == OPTIONS[command]
+
+
+def test_every_public_name_has_an_example():
+    assert [name for name, value in public_names() if ">>>" not in value.__doc__] == []
