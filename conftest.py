@@ -20,7 +20,8 @@ plt.switch_backend("agg")
 
 
 @pytest.fixture(autouse=True)
-def _doctest_names_and_no_stale_figure(doctest_namespace):
+def _surroundings(doctest_namespace, tmp_path, monkeypatch):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, jg=jg)
+    monkeypatch.chdir(tmp_path)
     yield
     plt.close("all")

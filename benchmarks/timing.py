@@ -33,6 +33,15 @@ class Timing(NamedTuple):
     best: float
 
 
+def _await_quiet() -> None:
+    """BLAS threads spin for a while after their work, and would slow whoever comes next."""
+    for _ in range(40):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.002:
+            return
+
+
 def race(
     contenders: Mapping[str, Callable[[], Any]],
     rounds: int = 9,
@@ -44,6 +53,7 @@ def race(
     """
 
     def once(call: Callable[[], Any]) -> tuple[Any, float]:
+        _await_quiet()
         began = time.perf_counter()
         result = jax.block_until_ready(call())
         return result, time.perf_counter() - began

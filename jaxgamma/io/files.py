@@ -46,9 +46,8 @@ def load(path: PathLike, *, discount: Any = None) -> MDP:
         path: The file.
         discount: Takes the place of the file's discount, and is needed if it has none.
 
-    >>> path = getfixture("tmp_path") / "cliff.csv"
-    >>> jg.save(path, jg.examples.cliff())
-    >>> jg.load(path).states
+    >>> jg.save("cliff.csv", jg.examples.cliff())
+    >>> jg.load("cliff.csv").states
     ('low', 'middle', 'high')
     """
     return read(path, discount)[0]
@@ -59,6 +58,10 @@ def save(path: PathLike, mdp: MDP) -> None:
 
     An archive keeps everything exactly, batches included. A table keeps one model's meaning, but
     numbers its actions in order of appearance and drops those that are never available.
+
+    >>> jg.save("models.npz", jg.random_mdp(jax.random.key(0), 4, 2, batch=(10,)))
+    >>> len(jg.load("models.npz"))
+    10
     """
     suffix = Path(path).suffix.lower()
     with _naming(path):
