@@ -20,7 +20,9 @@ from jaxtyping import Array, Bool
 T = TypeVar("T")
 
 SMALL = 24
-"""Up to this many states, elimination across lanes beats LAPACK on one matrix at a time."""
+"""Up to this many states, elimination beats LAPACK however few the lanes."""
+MEDIUM = 48
+"""Up to this many, it does so across a full tile."""
 
 _CPU_LANES = 64  # With 32 or fewer, LLVM unrolls the lane loop and vectorises the wrong axis.
 _CPU_TILE_ENTRIES = 2**19  # A tile of models with very many actions still has to fit in cache.
@@ -43,7 +45,8 @@ def untransformed() -> bool:
 def tile_width(n_states: int, entries: int) -> int:
     """How many instances, of `entries` numbers each, go into one tile."""
     if on_cpu():
-        fits = n_states <= SMALL and entries * _CPU_LANES <= _CPU_TILE_ENTRIES
+        room = _CPU_TILE_ENTRIES if n_states <= SMALL else _CPU_TILE_ENTRIES // 2
+        fits = n_states <= MEDIUM and entries * _CPU_LANES <= room
         # The smaller the model, the more lanes it takes to hide the cost of calling a kernel.
         return _CPU_LANES * (4 if entries <= 64 else 2 if entries <= 256 else 1) if fits else 1
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**30)
@@ -103,7 +106,8 @@ def tiled(kernel: Callable[..., T], n_states: int, *args: Any) -> T:
     # Each leaf has a leading axis: one row for each instance, or a single row that all share.
     @custom_vmap
     def run(*rows: Array) -> T:
-        return _map_tiles(run_tile, width, rows)
+        too_few = on_cpu() and n_states > SMALL and max(map(len, rows)) < width
+        return _map_tiles(run_tile, 1 if too_few else width, rows)
 
     @run.def_vmap
     def merge_axis(size: int, batched: list[bool], *rows: Array) -> tuple[T, Any]:

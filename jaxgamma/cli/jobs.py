@@ -10,7 +10,7 @@ from jaxgamma.model.mdp import MDP
 from jaxgamma.verification.plan import Job
 
 # Small enough to be degenerate often, typical, and large enough to go through LAPACK.
-_SWEEP = (Job(19_800, 3, 2), Job(100_000, 8, 4), Job(200, 26, 3))
+_SWEEP = (Job(19_800, 3, 2), Job(100_000, 8, 4), Job(200, 26, 7))
 _PER_MODEL = 10_000
 _BRIEF = 4_000_000  # Less work than this ends sooner on a program that was compiled in haste.
 

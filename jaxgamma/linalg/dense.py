@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxgamma.batching import SMALL, apart, repeat, when
+from jaxgamma.batching import SMALL, apart, on_cpu, repeat, when
 from jaxgamma.linalg.elimination import eliminate
 from jaxgamma.linalg.lanes import choose, every, largest, matmul, matvec, some, total
 from jaxgamma.linalg.lapack import Solve, factorise
@@ -69,7 +69,7 @@ class Dense(Matrix):
             return spread * (SINGULAR * eps) > sizes
 
         def by_elimination() -> Series:
-            paths = eliminate(self.entries)
+            paths = eliminate(self.entries, halvings=2 if b is None else 0)
             summed = identity + paths if b is None else b + matvec(paths, b[0])[None]
             sizes = magnitude + matvec(paths, magnitude)
             spread = sizes + matvec(paths, jnp.where(sizes < jnp.inf, sizes, 0))
@@ -87,13 +87,12 @@ class Dense(Matrix):
             sick = some(failed)
             return Series(summed, sizes, spread, *when(sick, diagnose, (failed, diverged)))
 
-        if size <= SMALL:
+        # LAPACK is slower at a whole inverse, and on a CPU it must not be given several lanes.
+        if size <= SMALL or b is None or (on_cpu() and magnitude.shape[-1] > 1):
             return by_elimination()
 
         solve, clean = factorise(self.entries)
-        found = _by_solving(solve, identity if b is None else b, magnitude)
-        if b is None:
-            found = found._replace(total=found.total.swapaxes(0, 1))
+        found = _by_solving(solve, b, magnitude)
         # LAPACK's scaling could flush a tiny entry to zero; the residual shows if that mattered.
         residual = magnitude + self.apply(found.size) - found.size
         sound = (jnp.abs(residual) <= 2 * size * eps * found.size) & (found.spread < jnp.inf)
@@ -117,7 +116,7 @@ class Dense(Matrix):
         )
 
 
-def _by_solving(solve: Solve, b: Float[Array, "R S B"], magnitude: Float[Array, "S B"]) -> Series:
+def _by_solving(solve: Solve, b: Float[Array, "1 S B"], magnitude: Float[Array, "S B"]) -> Series:
     both = solve(jnp.concatenate([b, magnitude[None]]))
     none = jnp.zeros_like(magnitude, bool)
     return Series(both[:-1], both[-1], solve(both[-1:])[0], none, none[0].astype(jnp.int32))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxgamma.batching import SMALL
+from jaxgamma.batching import MEDIUM, SMALL
 from jaxgamma.linalg.lanes import matmul
 
 _BLOCK = 32
@@ -17,13 +17,16 @@ _BLOCK = 32
 Square = Float[Array, "S S B"]
 
 
-def eliminate(matrix: Square) -> Square:
+def eliminate(matrix: Square, halvings: int = 0) -> Square:
     """M + M² + …, in the rows of the states that reach no divergent class.
 
     A pivot that is not positive is raised to eps, so its state's diagonal entry ends above 1/eps.
     An entry that overflows stays infinite. Neither spoils a row that has no path to it.
+    Each halving makes a large matrix faster to run, and slower to compile.
     """
-    return _by_pivots(matrix) if len(matrix) <= SMALL else _by_blocks(matrix)
+    if len(matrix) <= (MEDIUM if matrix.shape[-1] > 1 else SMALL):
+        return _by_pivots(matrix)
+    return _by_halves(matrix, halvings - 1) if halvings else _by_blocks(matrix)
 
 
 def _finite(x: Array) -> Array:
@@ -49,16 +52,32 @@ def _by_pivots(matrix: Square) -> Square:
     return lax.fori_loop(0, len(matrix), step, (matrix, *cross(matrix, 0)))[0]
 
 
+def _by_halves(matrix: Square, halvings: int) -> Square:
+    """First the paths that stay in the upper half, then those that pass through the lower."""
+    half = len(matrix) // 2
+    (upper, down), (up, lower) = (jnp.split(x, [half], 1) for x in jnp.split(matrix, [half]))
+    upper = eliminate(upper, halvings)
+    down = down + matmul(_finite(upper), _finite(down))
+    lower = eliminate(lower + matmul(_finite(up), _finite(down)), halvings)
+    up = up + matmul(_finite(up), _finite(upper))
+    up = up + matmul(_finite(lower), _finite(up))
+    upper = upper + matmul(_finite(down), _finite(up))
+    down = down + matmul(_finite(down), _finite(lower))
+    return jnp.concatenate([jnp.concatenate(row, 1) for row in ((upper, down), (up, lower))])
+
+
 def _by_blocks(matrix: Square) -> Square:
     size = len(matrix)
-    padding = -size % _BLOCK
+    blocks = -(-size // _BLOCK)
+    width = -(-size // blocks)
+    padding = blocks * width - size
     padded = jnp.pad(matrix, ((0, padding), (0, padding), (0, 0)))
 
     def step(block: Array, paths: Square) -> Square:
-        start = block * _BLOCK
-        rows = _finite(lax.dynamic_slice_in_dim(paths, start, _BLOCK, 0))
-        columns = _finite(lax.dynamic_slice_in_dim(paths, start, _BLOCK, 1))
-        corner = _finite(_by_pivots(lax.dynamic_slice_in_dim(rows, start, _BLOCK, 1)))
+        start = block * width
+        rows = _finite(lax.dynamic_slice_in_dim(paths, start, width, 0))
+        columns = _finite(lax.dynamic_slice_in_dim(paths, start, width, 1))
+        corner = _finite(_by_pivots(lax.dynamic_slice_in_dim(rows, start, width, 1)))
         return paths + matmul(columns, _finite(rows + matmul(corner, rows)))
 
-    return lax.fori_loop(0, len(padded) // _BLOCK, step, padded)[:size, :size]
+    return lax.fori_loop(0, blocks, step, padded)[:size, :size]

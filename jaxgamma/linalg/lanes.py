@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxgamma.batching import SMALL, apart
+from jaxgamma.batching import MEDIUM, SMALL, apart
 
 _FEW = 8  # Up to this many alternatives, a chain of selects beats a gather.
 
@@ -50,7 +50,7 @@ def matvec(matrix: Float[Array, "*rows S B"], x: Float[Array, "S B"]) -> Float[A
         return jnp.matmul(matrix, x, precision="highest")
     if x.shape[-1] == 1:
         return matvec(matrix[..., 0], x[:, 0])[..., None]
-    if len(x) > SMALL:
+    if len(x) > MEDIUM:
         return (matrix * x).sum(-2)
     return _matvec(matrix, x)
 

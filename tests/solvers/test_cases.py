@@ -188,6 +188,12 @@ def test_overflow_is_invalid_and_spoils_only_the_states_it_reaches():
     utility = jg.evaluate(mdp, np.ones(200, int))
     assert np.isnan(utility[0])
     assert utility[-12] == 2.0**100
+    visits = jg.successor(mdp, np.ones(200, int))
+    assert np.isnan(visits[:90]).all()
+    assert (visits[110, 110:].tolist(), visits[110, :110].sum()) == (
+        [1024.0**n for n in range(90)],
+        0,
+    )
 
 
 def test_divergence_is_seen_through_underflow():
@@ -197,10 +203,11 @@ def test_divergence_is_seen_through_underflow():
     ).all()
 
 
-@pytest.mark.parametrize("size", [12, 35])
+@pytest.mark.parametrize("size", [12, 53])
 def test_a_radius_of_one_up_to_rounding_diverges(size):
     models = jg.random_mdp(jax.random.key(2), size, 2, batch=(300,), radius=1.0)
     assert np.isnan(jg.evaluate(models, np.zeros((300, size), int))).all()
+    assert np.isnan(jg.successor(models, np.zeros((300, size), int))).all()
 
 
 def test_impossible_actions():

@@ -12,7 +12,13 @@ from tests import oracle
 COUNT = 300
 ARRAYS = oracle.degenerate(0, COUNT)
 KERNELS = pytest.mark.parametrize(
-    ("size", "dtype"), [(4, np.float64), (4, np.float32), (35, np.float64)]
+    ("size", "dtype"),
+    [
+        (4, np.float64),
+        (4, np.float32),
+        pytest.param(26, np.float64, marks=pytest.mark.slow),  # Wide tiles of larger models.
+        (53, np.float64),  # LAPACK.
+    ],
 )
 
 
@@ -110,16 +116,18 @@ def test_spectral_radius(size, dtype):
 
 @pytest.mark.parametrize("family", ["dense", "sparse", "deterministic"])
 def test_large_models_agree_with_numpy(family):
-    mdp = jg.random_mdp(jax.random.key(0), 35, 2, batch=(COUNT,), family=family)
+    mdp = jg.random_mdp(jax.random.key(0), 53, 2, batch=(COUNT,), family=family)
     found = jax.device_get(jg.solve(mdp))
     kernel, reward = np.array(mdp.discount[..., None] * mdp.transition), np.array(mdp.reward)
     matrix = np.take_along_axis(kernel, found.policy[..., None, None], 2)[:, :, 0]
     paid = np.take_along_axis(reward, found.policy[..., None], 2)
-    utility = np.linalg.solve(np.eye(35) - matrix, paid)[..., 0]
+    utility = np.linalg.solve(np.eye(53) - matrix, paid)[..., 0]
     np.testing.assert_allclose(found.utility, utility, atol=1e-10)
     np.testing.assert_allclose(
         found.q, reward + np.einsum("nsat,nt->nsa", kernel, utility), atol=1e-10
     )
     np.testing.assert_allclose(found.q.max(-1), utility, atol=1e-10)
+    inverse = np.linalg.inv(np.eye(53) - matrix)
+    np.testing.assert_allclose(jg.successor(mdp, found.policy), inverse, atol=1e-10)
     radius = abs(np.linalg.eigvals(matrix)).max(-1)
     np.testing.assert_allclose(jg.spectral_radius(mdp, found.policy), radius, rtol=1e-11)
