@@ -69,8 +69,8 @@ def _unroll(matrix: Float[Array, "S S B"], doublings: Array) -> Unrolled:
 
     def double(state: tuple[Unrolled, Array, Array]) -> tuple[Unrolled, Array, Array]:
         (power, series), count, running = state
-        series = jnp.where(running, apart(product, power, series, series), series)
-        power = jnp.where(running, apart(product, power, power), power)
+        series = apart(lambda p, s, on: jnp.where(on, product(p, s, s), s), power, series, running)
+        power = apart(lambda p, on: jnp.where(on, product(p, p), p), power, running)
         # What is left of the series is Mᴺ times the whole. If a state's returns to itself have
         # saturated, they never come down.
         top = lax.reduce_max(apart(lambda p: jnp.max(p, 0), power), (0,))
