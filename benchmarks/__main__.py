@@ -24,9 +24,10 @@ def cases(tasks, sizes, full):
             yield task, n_states, "float64", "every"
             continue
         families = ["dense", *["deterministic"] * full]
-        families += ["constant"] * (task in solvers.WITH_PEERS)
         for dtype, family in itertools.product(["float64", *["float32"] * full], families):
             yield task, n_states, dtype, family
+        if task in solvers.WITH_PEERS:
+            yield task, n_states, "float64", "constant"
 
 
 def measure(task, n_states, dtype, family, rounds):

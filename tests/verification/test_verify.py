@@ -162,7 +162,6 @@ def test_a_claim_may_call_lapack_twice():
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_the_further_claims_hold_and_their_wrong_variants_do_not():
     report = jg.verify(
         ["theorem-2", "theorem-3", "theorem-5", "section-4.9"], instances=5000, **SIZE
