@@ -20,17 +20,16 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 # Installed outside the checkout, with only the dependencies that it declares.
-wheel: .venv/installed
-	rm -rf dist
-	$(BIN)/python -m build --quiet --wheel
+wheel:
 	elsewhere=$$(mktemp -d) && trap 'rm -rf "$$elsewhere"' EXIT && cd "$$elsewhere" && \
-	"$(CURDIR)/$(BIN)/python" -m venv env && \
-	env/bin/pip install --quiet --no-compile "$(CURDIR)"/dist/*.whl && \
+	$(PYTHON) -m venv env && \
+	env/bin/pip wheel --quiet --no-deps "$(CURDIR)" && \
+	env/bin/pip install --quiet --no-compile *.whl && \
 	env/bin/python -c "from jaxgamma import *" && \
 	env/bin/jaxgamma verify --instances 2000 --states 3 --actions 2
 
 notebooks: .venv/installed
-	$(BIN)/jupyter execute --inplace --NotebookClient.record_timing=False notebooks/*.ipynb
+	$(BIN)/python tests/test_notebooks.py
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks

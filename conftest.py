@@ -1,6 +1,7 @@
 """Settings for the tests, and for the examples in docstrings."""
 
 import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,15 @@ from jaxgamma.devices import unoptimised
 
 # Nearly all of the suite's time is compilation. `verify` sets its own level of optimisation, so
 # its tests also cover the kernels as users get them.
-os.environ["XLA_FLAGS"] = " ".join(f"--{k}={v}".lower() for k, v in unoptimised().items())
+flags = unoptimised() | {"xla_cpu_parallel_codegen_split_count": 1}
+os.environ["XLA_FLAGS"] = " ".join(f"--{k}={v}".lower() for k, v in flags.items())
+for option, value in {
+    "jax_compilation_cache_dir": str(Path(__file__).parent / ".jax_cache"),
+    "jax_persistent_cache_min_compile_time_secs": 0.1,
+    "jax_traceback_in_locations_limit": 0,
+}.items():
+    jax.config.update(option, value)
+    os.environ[option.upper()] = str(value)  # For the command and the notebooks.
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
 plt.switch_backend("agg")

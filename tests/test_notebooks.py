@@ -1,3 +1,5 @@
+"""Run as a script, this file refreshes the notebooks' committed outputs."""
+
 from pathlib import Path
 
 import nbclient
@@ -7,6 +9,11 @@ import pytest
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
 
+def executed(path, **options):
+    notebook = nbformat.read(path, as_version=4)
+    return nbclient.execute(notebook, coalesce_streams=True, record_timing=False, **options)
+
+
 def outputs(notebook):
     return [[output.output_type for output in cell.get("outputs", [])] for cell in notebook.cells]
 
@@ -14,10 +21,14 @@ def outputs(notebook):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_shows_what_is_committed(path, tmp_path):
-    committed, fresh = (nbformat.read(path, as_version=4) for _ in range(2))
-    nbclient.execute(fresh, cwd=tmp_path, coalesce_streams=True)
+    committed, fresh = nbformat.read(path, as_version=4), executed(path, cwd=tmp_path)
     assert list(map(set, outputs(fresh))) == list(map(set, outputs(committed)))
 
 
 def test_the_notebooks_are_small():
     assert 0 < sum(path.stat().st_size for path in NOTEBOOKS) < 3e6
+
+
+if __name__ == "__main__":
+    for path in NOTEBOOKS:
+        nbformat.write(executed(path), path)

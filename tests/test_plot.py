@@ -34,6 +34,7 @@ def test_the_cliffs_reversal_is_marked_and_an_ordinary_mdp_has_none(ax):
     assert "reversal" not in [x.get_label() for x in ax.lines]
 
 
+@pytest.mark.slow
 def test_the_worst_instance_is_shown_however_late_it_came(ax):
     def small(model, key):
         return jg.Check(model.discount.max(), 3)

@@ -5,18 +5,13 @@ import sys
 import pytest
 
 
-@pytest.fixture(scope="session")
-def compiled(tmp_path_factory):
-    return tmp_path_factory.mktemp("compiled")
-
-
 @pytest.fixture
-def launch(tmp_path, compiled):
+def launch(tmp_path):
     """Starts the command, and sees that it does not outlive the test."""
     started = []
 
     def start(*arguments, **variables):
-        own = {"JAX_COMPILATION_CACHE_DIR": str(compiled), "XDG_STATE_HOME": str(tmp_path)}
+        own = {"XDG_STATE_HOME": str(tmp_path)}
         line = [sys.executable, "-m", "jaxgamma", *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(

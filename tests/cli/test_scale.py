@@ -9,7 +9,9 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-RUN = "verify", "--instances", 1_000_000, "--states", 3, "--actions", 2, "--json", "-"
+INSTANCES = 140_000  # Few enough to be compiled in haste, and so to run for seconds.
+SIZE = "--instances", INSTANCES, "--states", 3, "--actions", 2
+RUN = "verify", "--claim", "theorem-6", *SIZE, "--json", "-"
 ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
 KEPT = *RUN, "--checkpoint", "kept.json"
 _reference = {}
@@ -55,7 +57,7 @@ def test_a_run_resumes_after_ctrl_c_and_after_kill(launch, command, tmp_path, un
         assert "Traceback" not in process.communicate()[1]
         assert process.returncode == status
         done = json.loads((tmp_path / "kept.json").read_text())["counts"]["examined"]
-    assert done < 1_000_000
+    assert done < INSTANCES
 
     before = (tmp_path / "kept.json").read_bytes()
     refused = command(*KEPT, "--seed", 1)

@@ -24,6 +24,7 @@ def test_the_sample(command):
     ("way_out", "status", "culprits"),
     [("end", "UNBOUNDED", ["spin"]), ("[b]\x1b", "DIVERGENT", ["spin", "go"])],
 )
+@pytest.mark.slow
 def test_no_solution_names_what_diverges(command, tmp_path, way_out, status, culprits):
     rows = [
         "[b]\x1b,spin,[b]\x1b,1,1",

@@ -123,6 +123,7 @@ def test_a_slowly_mixing_ring_converges_and_a_growing_one_diverges():
     assert_allclose(jg.solve(ring(np.eye(2000)[70], doubling)).utility[0], 2.0**70)
 
 
+@pytest.mark.slow
 def test_inventory():
     mdp = jg.examples.inventory()
     found = jg.solve(mdp)

@@ -49,6 +49,7 @@ def moved(x, poison):
 
 
 @each_solver
+@pytest.mark.slow
 def test_derivatives_match_differences_and_ignore_a_bad_neighbour(solver):
     def loss(x, poison):
         return jnp.log1p(solver(moved(x, poison))[:3] ** 2).sum()
@@ -77,6 +78,7 @@ def test_reverse_over_reverse():
 
 
 @each_solver
+@pytest.mark.slow
 def test_nested_vmap_inside_shard_map_matches_the_batched_call(solver):
     spec, mesh = PartitionSpec("x"), Mesh(jax.devices(), ("x",))
     mapped = jax.jit(
@@ -166,6 +168,7 @@ def test_float32_stays_float32_at_full_precision_and_lapack_is_never_batched(sol
 
 @pytest.mark.usefixtures("gpu_kernels")
 @pytest.mark.parametrize("n_states", [8, 40])
+@pytest.mark.slow
 def test_the_gpu_kernels_lower_for_cuda_and_are_right(n_states):
     traced = jax.jit(lambda m: [solver(m) for solver in SOLVERS.values()]).trace(abstract(n_states))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
