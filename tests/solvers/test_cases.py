@@ -87,6 +87,7 @@ def test_ties_that_only_rounding_breaks_do_not_cycle(dtype):
     assert (found.status == jg.Status.OK).all()
     assert_allclose(found.utility, 1000, rtol=3000 * np.finfo(dtype).eps)
     assert np.isfinite(found.error_bound).all()
+    assert np.median(found.iterations) == 1
 
 
 def test_values_settle_as_well_as_the_policy():
@@ -219,6 +220,26 @@ def test_impossible_actions():
     assert_allclose(jg.evaluate(cliff, [[0.5, 0.5], [0, 1], [1, 0]]), [nan, nan, 50])
     assert_allclose(jg.evaluate(cliff, STAY, prefix=[[0, 7, 0]]), [100, nan, 50])
     assert_allclose(jg.q_values(cliff, [1, nan, 1]), [[10.9, -np.inf], [nan, -9.1], [25.5, nan]])
+
+
+def test_the_successor_is_nan_in_the_rows_that_reach_an_impossible_action():
+    visits = jg.successor(jg.examples.cliff(), [0, 2, 1])
+    assert_allclose(visits, [[10, 0, 0], [np.nan] * 3, [np.nan] * 3])
+
+
+def test_a_traced_gamma_out_of_range_spoils_the_optimizing_mdp():
+    gammas = np.array([-0.1, 0, 0.9, 1, np.nan])
+    ordinary = jax.vmap(jg.optimizing_mdp, (None, 0))(jg.examples.cliff(), gammas)
+    assert np.isnan(ordinary.reward[:, 0, 0]).tolist() == [True, False, False, True, True]
+
+
+def test_the_gap_exposes_a_wrong_optimum():
+    cliff = jg.examples.cliff()
+    best = jg.solve(cliff)
+    gap = jg.value_gap(cliff, DOWN, 0.9, solution=best._replace(utility=best.utility + 1))
+    # Every reward is then 0.9 too low, but the best policy still has no regret.
+    assert_allclose(gap.regret, 0, atol=1e-12)
+    assert_allclose(gap.predicted_utility - gap.utility, 1)
 
 
 @pytest.mark.parametrize(

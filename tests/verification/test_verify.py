@@ -10,6 +10,8 @@ import jaxgamma as jg
 from jaxgamma.verification import paper, runner
 from jaxgamma.verification.case import suite_claims
 from jaxgamma.verification.check import Findings, Suite, SuiteClaim, Verdict, judge
+from jaxgamma.verification.population import EITHER_SIDE
+from jaxgamma.verification.stream import Stream
 
 SIZE = {"n_states": 3, "n_actions": 2}
 
@@ -118,6 +120,12 @@ def test_instances_can_be_rebuilt_whatever_the_length_of_the_run():
     assert not short.ok
     with pytest.raises(IndexError):
         short.instance(300)
+
+
+def test_instances_do_not_repeat_after_four_billion():
+    stream = Stream((), EITHER_SIDE, **SIZE)
+    early, late = (stream.instance(0, index)[1] for index in (0, 2**32))
+    assert early != late
 
 
 def test_own_sampler_and_a_claim_that_never_applies():
