@@ -49,6 +49,8 @@ def wait_for_progress(path, process, beyond=0):
 
 
 def test_a_run_resumes_after_ctrl_c_and_after_kill(launch, command, tmp_path, uninterrupted):
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     done = 0
     for sent, status in (signal.SIGINT, 130), (signal.SIGKILL, -9):
         process = launch(*KEPT, **ONE_DEVICE)
