@@ -22,8 +22,8 @@ from jaxgamma.model.arrays import as_array, require_count
 from jaxgamma.model.mdp import MDP
 from jaxgamma.runtime.backend import broadcast, cast, default_platform, on_host, xp
 from jaxgamma.runtime.chunks import in_chunks
-from jaxgamma.runtime.control import as_own_kernel
 from jaxgamma.runtime.dispatch import compiled, is_cheap_to_read, with_options
+from jaxgamma.runtime.random_numbers import normal, uniform
 from jaxgamma.runtime.routes import FEW, tile_width
 
 FAMILIES = ("dense", "sparse", "deterministic", "absorbing", "ties")
@@ -34,15 +34,6 @@ def planted_discount(
 ) -> Float[Array, "... S A"]:
     """Γ = c·w / (T w), for dense rows."""
     return contraction * weights[..., None] / (transition * weights[..., None, None, :]).sum(-1)
-
-
-def uniform(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Uniform in (0, 1), from 32 random bits whatever the dtype, since bits are the main cost."""
-    return jax.random.uniform(key, shape, jnp.float32, 2.0**-24).astype(dtype)
-
-
-def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    return as_own_kernel(lambda key: jax.random.normal(key, shape, jnp.float32), key).astype(dtype)
 
 
 def simplex(

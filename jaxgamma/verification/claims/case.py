@@ -16,9 +16,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxgamma.linalg.matrix import SINGULAR
 from jaxgamma.model.dynamics import in_full, require_rows
 from jaxgamma.model.mdp import MDP, unchecked
-from jaxgamma.model.sampling import simplex, uniform
+from jaxgamma.model.sampling import simplex
 from jaxgamma.runtime.backend import on_cpu
 from jaxgamma.runtime.control import either, highest, norm
+from jaxgamma.runtime.random_numbers import uniform
 from jaxgamma.runtime.routes import Place, Route, taking
 from jaxgamma.solvers.discounted.admissibility import Certificate, certify
 from jaxgamma.verification.claims.check import Check, Claim, Findings, Statement, Suite, SuiteClaim

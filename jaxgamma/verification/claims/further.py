@@ -6,8 +6,9 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxgamma.model.mdp import MDP, unchecked
-from jaxgamma.model.sampling import normal, simplex, uniform
+from jaxgamma.model.sampling import simplex
 from jaxgamma.runtime.control import highest, norm
+from jaxgamma.runtime.random_numbers import normal, uniform
 from jaxgamma.solvers.discounted.evaluation import evaluate, successor
 from jaxgamma.solvers.discounted.problem import MARGIN
 from jaxgamma.solvers.discounted.solve import solve

@@ -15,9 +15,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxgamma.model.mdp import MDP
-from jaxgamma.model.sampling import FAMILIES, draw, normal, planted_discount, uniform
+from jaxgamma.model.sampling import FAMILIES, draw, planted_discount
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import as_own_kernel, vary
+from jaxgamma.runtime.random_numbers import normal, uniform
 from jaxgamma.runtime.user_functions import FrozenFunction, freeze
 
 
