@@ -26,7 +26,9 @@ Fingerprint = dict[str, Any]
 _MOST, _ONE_IN = 288, 100  # The instances of a part that are used.
 _UNSTEADY = 1e-12  # This near to a radius of 1, the last bits of a draw decide the verdict.
 _CLEAR = 100.0, 1e30  # Between these, an error over tolerance is neither rounding nor overflow.
-_SAME = 1e-4
+# Rounding moves a figure by up to 5e-4. A tolerance that is 2% larger moves it by more than this.
+_SAME = 2e-3
+_DECIDED_BY_ROUNDING = "every discount below 1"  # This variant compares sums of probabilities to 1.
 
 
 @jax.enable_x64(True)
@@ -44,12 +46,13 @@ def fingerprints(parts: Sequence[Part], seed: int) -> dict[str, Fingerprint]:
             )
             figures = [part.start, *np.bincount(plain.verdict[row, steady], minlength=len(Verdict))]
             figures += [np.arcsinh(ranges[x]).mean() for x in ("discount", "reward")]
-            for number, (about, _) in enumerate(claim.suite.variants, 1):
-                if about == claim.name:
-                    ratio = _examine(stream, seed, count, number).ratio[row, steady]
-                    figures.append(np.log10(np.clip(np.nan_to_num(ratio), *_CLEAR)).sum() / count)
             entry = found.setdefault(name, {"statement": claim.statement.text, "figures": []})
             entry["figures"] += np.nan_to_num(np.array(figures, float)).tolist()
+            for number, (about, way) in enumerate(claim.suite.variants, 1):
+                if about == claim.name:
+                    ratio = _examine(stream, seed, count, number).ratio[row, steady]
+                    figure = np.log10(np.clip(np.nan_to_num(ratio), *_CLEAR)).sum() / count
+                    entry["figures"].append(None if way == _DECIDED_BY_ROUNDING else float(figure))
     return found
 
 
@@ -59,8 +62,11 @@ def _examine(stream: Stream, seed: int, count: int, variant: int) -> Chunk:
 
 
 def same(old: Fingerprint, new: Fingerprint) -> bool:
-    alike = old["statement"] == new["statement"] and len(old["figures"]) == len(new["figures"])
-    return alike and np.allclose(old["figures"], new["figures"], rtol=0, atol=_SAME)
+    """Whether two fingerprints are of one claim. A figure that is None is not compared."""
+    if old["statement"] != new["statement"] or len(old["figures"]) != len(new["figures"]):
+        return False
+    pairs = zip(old["figures"], new["figures"], strict=True)
+    return all(a is None or b is None or abs(a - b) <= _SAME for a, b in pairs)
 
 
 FORMAT_VERSION = 2
