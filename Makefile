@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
-PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile
+PYTEST = $(BIN)/pytest -q -n 2 --dist worksteal
 
 # The tests start the command many times, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -55,7 +55,7 @@ bench: .venv/installed
 newest:
 	$(NEWEST_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet --upgrade jax jaxlib --editable ".[dev]"
-	.venv-newest/bin/pytest -q -n 2 --dist loadfile -m "not slow and not exhaustive"
+	.venv-newest/bin/pytest -q -n 2 --dist worksteal -m "not slow and not exhaustive"
 	.venv-newest/bin/python -m benchmarks --task solve
 
 gpu-check: .venv-cuda/installed

@@ -72,6 +72,7 @@ def test_a_run_resumes_after_ctrl_c_and_after_kill(launch, command, tmp_path, un
     assert findings(resumed.stdout) == uninterrupted
 
 
+@pytest.mark.exhaustive
 def test_two_processes_lose_one_and_resume_to_the_counts_of_one(processes, tmp_path, uninterrupted):
     first, second = processes(KEPT, KEPT)
     wait_for_progress(tmp_path / "kept.json", first)

@@ -69,6 +69,7 @@ def perpetuity(value):
     return jg.Utilities([[0]], [[value]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [None, optax.lbfgs(), optax.adam(optax.cosine_decay_schedule(1.0, 1500))],
@@ -147,7 +148,7 @@ def test_standard_errors_of_a_binomial_and_of_what_is_not_identified():
         assert_allclose(errors, [(1 / 80 + 1 / 20) ** 0.5, np.inf, np.inf], rtol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_batch_of_fits_is_split_over_devices():
     models, *evidence = recovery.problems(4)
     found = jg.parallel(jax.vmap(recovery.recover))(models.transition, *evidence)
@@ -162,6 +163,7 @@ def test_a_discount_that_overshoots_to_zero_comes_back():
     assert_allclose(found, models.discount[104], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_saddle_is_left():
     alternating = jg.tabular(np.eye(2)[[[1, 1], [0, 0]]])
     policies = [[0, 1], [1, 0], [0, 0], [1, 1]]
@@ -171,7 +173,7 @@ def test_a_saddle_is_left():
         assert jg.fit(alternating, seen, max_steps=50).loss < 4 * np.log(2) - 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_saddle_among_many_curved_directions_is_not_convergence():
     def loss(mdp):
         x = mdp.reward[0]
@@ -199,7 +201,7 @@ def test_a_likelihood_with_no_infinite_sum_has_no_edge(discount):
     assert jg.standard_errors(model, seen, found) == pytest.approx(error)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_more_than_a_thousand_parameters_are_fitted_by_default():
     """L-BFGS takes over from BFGS at that size."""
     wanted = np.linspace(-1, 1, 1200).reshape(2, 600)

@@ -19,7 +19,7 @@ def build(beta):
 LOGIT, TRUTH = jg.Parametric(np.zeros(2), build), np.array([0.5, -0.7])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_against_statsmodels():
     rng = np.random.default_rng(0)
     states, people = rng.integers(4, size=600), rng.integers(40, size=600)
@@ -94,7 +94,7 @@ def test_intervals_cover_the_truth_and_clusters_matter():
     assert wrong.max() < 0.7
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_what_is_free_or_at_an_edge_gets_no_number():
     def three(p):
         paid = jnp.array([[p["level"], p["level"] + p["fair"]], [0, p["always"]]])

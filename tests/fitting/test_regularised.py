@@ -19,7 +19,7 @@ COIN = jg.Parametric({"odds": 0.0, "link": jnp.positive, "name": "coin"}, coin_m
 TOSSES = jg.Choices([0, 0], [0, 1], weights=[20, 80])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_leaves_that_are_not_numbers_are_passed_on():
     found = jg.fit(COIN, TOSSES)
     assert (found.params["link"], found.params["name"]) == (jnp.positive, "coin")

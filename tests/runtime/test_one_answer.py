@@ -149,6 +149,7 @@ def test_average_reward_counts_its_rounds_in_every_kind_of_arithmetic():
     assert jg.solve_average(mdp, max_steps=1).iterations == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("explicit", [True, False])
 @pytest.mark.parametrize("solver", [jg.solve, jax.vmap(jg.solve)], ids=["batch", "vmap"])
 def test_a_sharded_batch_is_solved_where_it_lies(explicit, solver):

@@ -115,7 +115,7 @@ def test_derivatives_of_a_stationary_share():
     assert_allclose([jax.grad(share)(0.1), jax.hessian(share)(0.1)], [-0.3 / 0.4**2, 0.6 / 0.4**3])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_batch_and_gradients_of_occupancy():
     models = jg.random_mdp(jax.random.key(0), 4, 2, batch=40)
     policy = jg.random_policy(jax.random.key(1), models, stochastic=True)

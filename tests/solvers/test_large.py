@@ -36,7 +36,7 @@ def degenerate(form):
 each_form = pytest.mark.parametrize("form", ["sparse", "operator"])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @each_form
 def test_solve_on_degenerate_models(form):
     found, dense = (jax.device_get(jg.solve(degenerate(f))) for f in (form, "dense"))
@@ -58,6 +58,7 @@ def test_evaluate_on_degenerate_models(form):
     assert_allclose(jg.evaluate(degenerate(form), policy), expected, atol=1e-11)
 
 
+@pytest.mark.slow
 def test_certify_and_radius_on_degenerate_models():
     sparse, dense = degenerate("sparse"), degenerate("dense")
     assert_array_equal(jg.certify(sparse).admissible, jg.certify(dense).admissible)

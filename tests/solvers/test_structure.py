@@ -121,7 +121,7 @@ def test_the_route_follows_the_graph():
     assert foreseen(rng.integers(64_000, size=(64_000, 3))) == sparse_lu.Fill.TOO_HEAVY
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("has_host", [True, False])
 @pytest.mark.parametrize("form", ["successors", "ragged"])
 def test_a_large_model_under_jit_vmap_and_grad(form, has_host, monkeypatch):

@@ -78,8 +78,8 @@ def test_reverse_over_reverse():
     assert_allclose(jax.jit(jax.grad(jax.grad(utility)))(0.5), 2 / 0.5**3)
 
 
+@pytest.mark.exhaustive
 @each_solver
-@pytest.mark.slow
 def test_nested_vmap_inside_shard_map_matches_the_batched_call(solver):
     spec, mesh = PartitionSpec("x"), Mesh(jax.devices(), ("x",))
     mapped = jax.jit(
@@ -151,6 +151,7 @@ def abstract(n_states, dtype=jnp.float32):
     )
 
 
+@pytest.mark.slow
 @each_solver
 def test_float32_stays_float32_at_full_precision_and_lapack_is_never_batched(solver):
     def with_gradient(mdp):

@@ -52,6 +52,7 @@ def too_tight(pair, key):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_pair_from_the_users_sampler_comes_back_unchanged(tmp_path):
     found = jg.falsify(too_tight, models=nearby_models, max_actions=1)
     first, second = found.model

@@ -95,7 +95,7 @@ MILD = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_claims_that_mild_models_cannot_refute_fail_on_hard_ones():
     report = jg.verify(MILD, instances=1000, models="hard", **SIZE)
     assert all(tally.violated > 20 for tally in report.values())
@@ -126,6 +126,7 @@ def test_built_in_models_are_what_the_constructor_would_make():
         jax.tree.map(functools.partial(assert_allclose, rtol=1e-15), model.replace(), model)
 
 
+@pytest.mark.slow
 def test_an_uncaught_wrong_variant_fails_the_run():
     def examine(model, key, variant):
         return Findings({"blind": jg.Check(0.0, 1.0)}, {})
@@ -137,7 +138,7 @@ def test_an_uncaught_wrong_variant_fails_the_run():
     assert report.failures == ["a wrong variant was not caught (blind: spoiled)"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_solvers_that_are_off_by_1e_10_are_caught(monkeypatch):
     for name in ("solve", "successor"):
         solver = getattr(paper, name)
