@@ -4,6 +4,7 @@ JAX computes its hash, Threefry (Salmon and others, 2011), in a loop on a CPU. E
 loop passes over the whole array. Here the rounds are written out, so they fuse into one kernel.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -23,7 +24,7 @@ _PARITY = np.uint32(0x1BD11BDA)
 
 def uniform(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Uniform in (0, 1), from 32 random bits whatever the dtype, since bits are the main cost."""
-    return _draw(lambda *x: jax.random.uniform(*x, minval=2.0**-24), key, shape).astype(dtype)
+    return _draw(functools.partial(jax.random.uniform, minval=2.0**-24), key, shape).astype(dtype)
 
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -44,11 +45,11 @@ def _is_of_the_default_kind(key: PRNGKeyArray) -> bool:
     return is_threefry and jax.config.values["jax_threefry_partitionable"]
 
 
-def _bits(key: UInt32[Array, " 2"], width: int, shape: tuple[int]) -> UInt32[Array, " N"]:
+def _bits(key: UInt32[Array, " 2"], width: int, shape: tuple[int, ...]) -> UInt32[Array, " N"]:
     """The hash of each position under that key."""
-    assert width == 32
+    assert (width, len(shape)) == (32, 1)
     words = key[0], key[1], key[0] ^ key[1] ^ _PARITY
-    x, y = words[0], words[1] + jnp.arange(*shape, dtype=np.uint32)
+    x, y = words[0], words[1] + jnp.arange(shape[0], dtype=np.uint32)
     for block in range(1, 6):
         for places in _ROTATIONS[(block - 1) % 2]:
             x = x + y

@@ -7,7 +7,7 @@ from jaxgamma.runtime.random_numbers import normal, uniform
 
 
 @pytest.mark.parametrize(
-    "make_key, partitionable",
+    ("make_key", "partitionable"),
     [
         (jax.random.key, True),
         (jax.random.key, False),
