@@ -32,7 +32,7 @@ assert (abs(found.utility[radius < 1] - exact).max(1) <= found.error_bound[radiu
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_float32_at_the_default_level_of_optimisation():
     plain = {k: v for k, v in os.environ.items() if k != "XLA_FLAGS"} | {"JAX_ENABLE_X64": "0"}
     run = subprocess.run([sys.executable, "-c", PROGRAM], env=plain, capture_output=True, text=True)

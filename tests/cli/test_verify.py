@@ -40,7 +40,7 @@ def test_the_report_is_the_same_on_one_device_and_on_three(command, tmp_path):
     assert "jax" in one["versions"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_named_models(command, tmp_path):
     jg.save(tmp_path / "[red]steep.npz", jg.examples.slippery_cliff(1.9))
     run = command(
@@ -78,6 +78,7 @@ def test_a_violation_is_saved_with_all_that_reproduces_it(tmp_path):
     assert recheck(model, extras)[:2] == ("theorem-7", Verdict.HELD)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

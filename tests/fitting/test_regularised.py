@@ -27,6 +27,7 @@ def test_leaves_that_are_not_numbers_are_passed_on():
     assert_allclose(jg.standard_errors(COIN, TOSSES, found)["odds"], 0.25)
 
 
+@pytest.mark.slow
 def test_a_penalised_fit_solves_its_own_equation_and_has_no_errors():
     found = jg.fit(COIN, TOSSES, penalty=lambda params: 5 * params["odds"] ** 2)
     odds = found.params["odds"]

@@ -78,7 +78,7 @@ def test_ties_end_at_once():
     assert found.iterations == 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_ties_that_only_rounding_breaks_do_not_cycle(dtype):
     models = jg.random_mdp(

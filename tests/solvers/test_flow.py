@@ -29,6 +29,7 @@ def drawn(size, seed=0):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("size", [7, 210])
 def test_every_form_agrees_with_numpy(form, size):

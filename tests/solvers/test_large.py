@@ -58,7 +58,7 @@ def test_evaluate_on_degenerate_models(form):
     assert_allclose(jg.evaluate(degenerate(form), policy), expected, atol=1e-11)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_certify_and_radius_on_degenerate_models():
     sparse, dense = degenerate("sparse"), degenerate("dense")
     assert_array_equal(jg.certify(sparse).admissible, jg.certify(dense).admissible)

@@ -8,6 +8,7 @@ import jaxgamma as jg
 from tests import oracle
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "within"), [(np.float64, 1e-9), (np.float32, 1.0)])
 def test_against_value_iteration(dtype, within):
     mdp = jg.random_mdp(jax.random.key(0), 4, 3, batch=(40,), family="sparse", dtype=dtype)

@@ -153,8 +153,8 @@ def test_a_rare_event():
     assert_allclose(jg.solve_total(jg.markov_chain(rows, [0, 1, 0], [1, 0, 0])).utility[0], 0.75)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.slow
 def test_every_form_under_jit_vmap_and_two_derivatives(form):
     index = np.array([[[0, 0], [0, 1]], [[1, 1], [2, 2]], [[2, 2], [2, 2]]])
     template = jg.MDP(FORMS[form](index, np.full(index.shape, 0.5)), 0.0, 1.0)

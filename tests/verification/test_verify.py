@@ -292,7 +292,7 @@ def test_a_claim_may_call_lapack_twice():
     assert jg.verify(two_systems, instances=3000, n_states=20, n_actions=2).ok
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_further_claims_hold_and_their_wrong_variants_do_not():
     report = jg.verify(
         ["theorem-2", "theorem-3", "theorem-5", "section-4.9"], instances=5000, **SIZE
@@ -312,6 +312,7 @@ def assert_as_released(tally, held, skipped):
     assert abs(tally.skipped - skipped) <= 10
 
 
+@pytest.mark.exhaustive
 def test_claims_that_format_1_checkpoints_resume_count_as_their_release_did():
     assert AS_IN_FORMAT_1 & set(paper_report()) == {"theorem-6", "theorem-7"}
     assert_as_released(paper_report()["theorem-6"], 5561, 4254)
