@@ -81,6 +81,7 @@ def test_states_that_are_numbers():
     ("text", "cause"),
     [
         (frame(index_col=0).T.to_csv(), "Transpose"),
+        (",a,b\na,90,20\nb,10,80\n", "Transpose"),
         (",a,b\na,11,3\nb,4,40\n", "look like counts"),
         (",a,b\na,0.5,0.4\nb,0,1\n", r"line 2 \(state 'a'\).*sum to 0.9"),
         (",a,b\na,0.5,0.5\nb,0,0\n", "line 3 .*leave its row out"),

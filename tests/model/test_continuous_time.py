@@ -65,11 +65,13 @@ def test_the_chain_of_a_stochastic_policy_chooses_at_each_jump():
 
 
 @pytest.mark.parametrize("q", [0.0, 0.3])
-def test_derivatives_at_and_near_a_zero_rate(q):
+@pytest.mark.parametrize("later", [0, 3])
+def test_derivatives_at_and_near_a_zero_rate(q, later):
     def utility(q):
-        return jg.evaluate(jg.from_rates(jnp.array([[[0, q]], [[0, 0]]]), [1, 0], 0.1))[0]
+        return jg.evaluate(jg.from_rates(jnp.array([[[0, q]], [[0, 0]]]), [1, later], 0.1))[0]
 
-    assert_allclose(jax.value_and_grad(utility)(q), [1 / (0.1 + q), -1 / (0.1 + q) ** 2])
+    expected = (1 + 10 * later * q) / (0.1 + q), (later - 1) / (0.1 + q) ** 2
+    assert_allclose(jax.value_and_grad(utility)(q), expected)
 
 
 def test_the_derivative_of_a_share_of_time():

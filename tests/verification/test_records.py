@@ -35,6 +35,7 @@ def test_a_record_has_a_row_for_each_instance_and_claim():
         "mild",
     ]
     assert_array_equal(frame["instance"], np.repeat(np.arange(700), 2))
+    assert_array_equal(frame["tolerance"], np.tile([2, 1], 700))
     rows = frame[frame["claim"] == "small"]
     models, _ = report.instance(rows["instance"])
     largest, applies = np.max(models.reward, (1, 2)), np.asarray(models.discount[:, 0, 0] < 1)
