@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.derivative import fixed_point, with_derivatives_of
 from jaxgamma.linalg.lanes import every, largest, some
-from jaxgamma.linalg.matrix import Matrix, Series
+from jaxgamma.linalg.matrix import SINGULAR, Matrix, Series
 from jaxgamma.model.dynamics import discounted
 from jaxgamma.model.mdp import MDP
 from jaxgamma.runtime.backend import stop_gradient, xp
@@ -52,8 +52,9 @@ def solve_soft(
 
     The utility solves u(s) = τ·log Σ_a exp(Q(s,a)/τ), where Q = R + Γ·T·u. The policy is the
     probabilities softmax(Q/τ), `[...,S,A]`. A terminal state earns no entropy. If a loop earns
-    entropy and is not discounted, the status is `UNBOUNDED`. Unless the status is `OK`, every
-    number is NaN.
+    entropy and is not discounted, the status is `UNBOUNDED`. A loop counts as free if its cost for
+    each step is below about 16 machine epsilons times the utility. Unless the status is `OK`,
+    every number is NaN.
 
     Args:
         mdp: The model.
@@ -139,31 +140,44 @@ def optimise_softly(
     reward = xp.where(task.reward > -xp.inf, task.reward, 0)
     start = warm_start(task.matrix, task.reward, initial)
     hard = best_policy(problem, start, step_limit(len(reward)), ~task.contracting)
-    begun = hard.status == Status.OK
-
-    def running(state: _State) -> Array:
-        unsettled = (state.status == Status.NOT_CONVERGED) & ~some(state.series.failed)
-        return begun & unsettled & (state.steps < max_steps)
 
     # Newton's method here is policy iteration. From a policy that converges, utility only rises.
-    def step(state: _State) -> _State:
-        old = state.series
-        value, policy, entropy = soften(problem.backup(old.total), tau, terminal)
-        paid = (policy * reward).sum(1) + entropy
-        sizes = (policy * xp.abs(reward)).sum(1) + entropy + tau
-        new = task.matrix.mix(policy).series(paid, sizes, old)
-        steady = (value - old.total <= 8 * eta * new.size) & (new.spread <= _SETTLED * old.spread)
-        status = xp.where(
-            some(new.failed),
-            status_for(new.cause, Status.UNBOUNDED),
-            xp.where(every(steady), Status.OK, Status.NOT_CONVERGED),
-        )
-        return either(running(state), _State(new, status.astype(xp.int32), state.steps + 1), state)
+    def newton(series: Series, needed: Array, bonus: float) -> _State:
+        def running(state: _State) -> Array:
+            unsettled = (state.status == Status.NOT_CONVERGED) & ~some(state.series.failed)
+            return needed & unsettled & (state.steps < max_steps)
 
-    status = xp.where(begun, xp.int32(Status.NOT_CONVERGED), hard.status)
-    series, status, steps = repeat(running, step, _State(hard.series, status, 0 * hard.steps))
+        def step(state: _State) -> _State:
+            old = state.series
+            value, policy, entropy = soften(problem.backup(old.total), tau, terminal)
+            sizes = (policy * xp.abs(reward)).sum(1) + entropy + tau
+            paid = (policy * reward).sum(1) + entropy + bonus * (sizes + xp.abs(old.total))
+            new = task.matrix.mix(policy).series(paid, sizes, old)
+            steady = value - old.total <= 8 * eta * new.size
+            steady &= new.spread <= _SETTLED * old.spread
+            status = xp.where(
+                some(new.failed),
+                status_for(new.cause, Status.UNBOUNDED),
+                xp.where(every(steady), Status.OK, Status.NOT_CONVERGED),
+            )
+            after = _State(new, status.astype(xp.int32), state.steps + 1)
+            return either(running(state), after, state)
+
+        status = xp.full_like(hard.status, Status.NOT_CONVERGED)
+        return repeat(running, step, _State(series, status, 0 * hard.steps))
+
+    begun = hard.status == Status.OK
+    series, status, steps = newton(hard.series, begun, bonus=0.0)
+    status = xp.where(begun, status, hard.status)
     q = problem.backup(series.total)
     bound = _error_bound(problem, series[:3], q, tau, terminal, eta)
+
+    # Rounding can halt a creep, which then looks like convergence without an error bound. So the
+    # iteration goes on with a bonus at each step that outweighs rounding, to see if it diverges.
+    doubtful = begun & ~task.contracting & ~some(series.failed) & (bound == xp.inf)
+    restart = series._replace(spread=xp.zeros_like(series.spread))  # Its horizon is not settled.
+    pushed = newton(restart, doubtful, bonus=SINGULAR * float(xp.finfo(tau.dtype).eps))
+    status = xp.where(pushed.status == Status.UNBOUNDED, pushed.status, status)
     return finish(
         Optimum(series.total, q, hard.policy, status, bound, steps), task.contracting, tolerance
     )

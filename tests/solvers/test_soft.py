@@ -1,11 +1,12 @@
 import jax
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp, softmax
 
 import jaxgamma as jg
 from tests import oracle
+from tests.routes import ROUTES
 
 
 @pytest.mark.slow
@@ -44,6 +45,30 @@ def test_creep_is_unbounded_and_a_terminal_state_earns_no_entropy(discount, stat
     found = jg.solve_soft(jg.MDP(np.ones((1, 2, 1)), 0, [discount]))
     assert found.status == jg.Status[status]
     assert_allclose(found.utility, 0 if status == "OK" else np.nan)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("route", ["numpy", pytest.param("jit", marks=pytest.mark.slow)])
+def test_rounding_does_not_pass_a_creep_off_as_convergence(route, dtype):
+    """One state has two ways to stay at a cost, and may leave with a prize.
+
+    Then exp(u) = 2·exp(u − cost) + exp(prize), which has a solution only if the cost is above
+    log 2. If the second way to stay is unavailable, the cost must be above 0.
+    """
+    prize, ways, extra = (
+        x.ravel() for x in np.meshgrid(np.geomspace(0.1, 300, 12), [1, 2], [0, 0.01])
+    )
+    stay = -np.log(ways) - extra
+    mdp = jg.MDP(
+        np.ones((len(prize), 1, 3, 1), dtype),
+        np.stack([stay, stay, prize], -1)[:, None].astype(dtype),
+        np.array([[[1, 1, 0]]], dtype),
+        np.stack([ways > 0, ways > 1, ways > 0], -1)[:, None],
+    )
+    found, bounded = ROUTES[route](jg.solve_soft, mdp), extra > 0
+    assert_array_equal(found.status, np.where(bounded, jg.Status.OK, jg.Status.UNBOUNDED))
+    expected = prize[bounded] - np.log(-np.expm1(-extra[bounded]))
+    assert_allclose(found.utility[bounded, 0], expected, rtol=1000 * np.finfo(dtype).eps)
 
 
 def test_simulated_frequencies():
