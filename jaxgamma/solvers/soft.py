@@ -52,9 +52,9 @@ def solve_soft(
 
     The utility solves u(s) = τ·log Σ_a exp(Q(s,a)/τ), where Q = R + Γ·T·u. The policy is the
     probabilities softmax(Q/τ), `[...,S,A]`. A terminal state earns no entropy. If a loop earns
-    entropy and is not discounted, the status is `UNBOUNDED`. A loop counts as free if its cost for
-    each step is below about 16 machine epsilons times the utility. Unless the status is `OK`,
-    every number is NaN.
+    entropy and is not discounted, the status is `UNBOUNDED`, unless the loop costs more than it
+    earns. Its net cost for each step must exceed about 16 machine epsilons times the utility,
+    because rounding hides a smaller one. Unless the status is `OK`, every number is NaN.
 
     Args:
         mdp: The model.
@@ -143,6 +143,11 @@ def optimise_softly(
 
     # Newton's method here is policy iteration. From a policy that converges, utility only rises.
     def newton(series: Series, needed: Array, bonus: float) -> _State:
+        """Iterate in the lanes where it is `needed`, with the rewards raised by `bonus`.
+
+        The bonus is relative to the size of a step's reward and of the utility.
+        """
+
         def running(state: _State) -> Array:
             unsettled = (state.status == Status.NOT_CONVERGED) & ~some(state.series.failed)
             return needed & unsettled & (state.steps < max_steps)
@@ -172,10 +177,12 @@ def optimise_softly(
     q = problem.backup(series.total)
     bound = _error_bound(problem, series[:3], q, tau, terminal, eta)
 
-    # Rounding can halt a creep, which then looks like convergence without an error bound. So the
-    # iteration goes on with a bonus at each step that outweighs rounding, to see if it diverges.
+    # An unbounded utility can rise so slowly that rounding stops it. That looks like convergence,
+    # but has no error bound. In that case we go on with rewards that are higher by a little more
+    # than rounding, and see whether the iteration diverges. Setting the spread to 0 keeps the
+    # first of these steps from counting as steady.
     doubtful = begun & ~task.contracting & ~some(series.failed) & (bound == xp.inf)
-    restart = series._replace(spread=xp.zeros_like(series.spread))  # Its horizon is not settled.
+    restart = series._replace(spread=xp.zeros_like(series.spread))
     pushed = newton(restart, doubtful, bonus=SINGULAR * float(xp.finfo(tau.dtype).eps))
     status = xp.where(pushed.status == Status.UNBOUNDED, pushed.status, status)
     return finish(
