@@ -26,6 +26,7 @@ from .model.mdp import markov_chain as markov_chain
 from .model.memory import with_memory as with_memory
 from .model.rates import from_rates as from_rates
 from .model.sampling import random_mdp as random_mdp
+from .model.stacking import stack as stack
 from .model.transitions import Operator as Operator
 from .model.transitions import Successors as Successors
 from .runtime.parallel import parallel as parallel

@@ -16,7 +16,7 @@ from jaxgamma.text import counted, printable
 from jaxgamma.verification.claims.check import Verdict
 from jaxgamma.verification.claims.statements import AS_PRINTED
 from jaxgamma.verification.run.coverage import SHARES, range_text, ranges_text, widest
-from jaxgamma.verification.run.report import RATE_BELOW, Report, verdict_rows
+from jaxgamma.verification.run.report import RATE_BELOW, Report, calls_checked, verdict_rows
 
 Content = dict[str, Any]
 Rows = list[tuple[str, ...]]
@@ -117,14 +117,14 @@ def print_counts(console: Console, content: Content) -> None:
     if "theorem-4" in content["claims"]:
         console.print("theorem-4 is the amended theorem. --details prints every statement.")
     for line in _checks_of_the_run(content):
-        console.print(line)
+        console.print(textwrap.fill(line, min(console.width, 90)))
 
 
 def _checks_of_the_run(content: Content) -> Iterator[str]:
     caught = content["wrong_variants"]
     yield f"The run caught {sum(caught.values())} of {len(caught)} deliberately wrong variants."
     if routes := content.get("routes"):
-        yield f"Routes checked: {', '.join(routes)}."
+        yield calls_checked(routes)
 
 
 def print_details(console: Console, content: Content) -> None:

@@ -12,7 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.errors import InputError
 from jaxgamma.fitting.rows import (
     AxisLabels,
+    Labels,
     any_fault,
+    coded,
     detach_labels,
     in_model_order,
     indices,
@@ -49,8 +51,8 @@ def _pytree(cls: E) -> E:
 
 
 class Evidence(ABC):
-    _labels: tuple[AxisLabels, ...] = ()
-    """The pandas labels that its arrays had. They are matched with each model's names."""
+    _labels: Labels = ()
+    """The names and labels that its arguments had. They are matched with each model's names."""
     _by_row: ClassVar[tuple[str, ...]]
     """The fields whose first axis runs over the rows."""
 
@@ -140,12 +142,8 @@ def _prospect_faults(policies: Array, prefix: Array | None, mdp: MDP) -> list[Fa
 
 
 def _prospects(policies: Any, prefix: Any) -> dict[str, Any]:
-    (policies, labels), (prefix, more) = (
-        detach_labels("policies", policies, 1),
-        detach_labels("prefix", prefix, 2),
-    )
-    policies = policy_array("policies", policies, "P")
-    prefix = None if prefix is None else policy_array("prefix", prefix, "P,H")
+    policies, labels = policy_array("policies", policies, "P")
+    prefix, more = (None, ()) if prefix is None else policy_array("prefix", prefix, "P,H")
     same_length(policies=policies, prefix=prefix)
     return {"policies": policies, "prefix": prefix, "_labels": labels + more}
 
@@ -162,7 +160,8 @@ class Utilities(Evidence):
     The loss is half the sum of the squared errors.
 
     Args:
-        policies: P policies, as integer actions `[P,S]` or as probabilities `[P,S,A]`.
+        policies: P policies, as integer actions `[P,S]`, as probabilities `[P,S,A]`, or as a list
+            of policies that are given by name, as for `evaluate`.
         values: The utilities, `[P,S]`, with NaN where a utility was not observed.
         prefix: For each policy, H policies that are followed first, for one step each. It is
             `[P,H,S]` or `[P,H,S,A]`. To make a prefix longer, repeat the policy itself.
@@ -183,12 +182,17 @@ class Utilities(Evidence):
         vars(self).update(fields, values=jnp.asarray(as_array("values", values)))
         if self.values.ndim == 2:
             same_length(policies=self.policies, values=self.values)
+        if self.policies.ndim > 1:  # Policies that are given by name have no states yet.
+            self._require_a_value_for_each_state()
+
+    def _require_a_value_for_each_state(self) -> None:
         if self.values.shape != self.policies.shape[:2]:
             raise InputError(
                 f"values has shape {self.values.shape}, but it must be {self.policies.shape[:2]}."
             )
 
     def _faults(self, mdp: MDP) -> list[Fault]:
+        self._require_a_value_for_each_state()
         infinite = Fault(
             jnp.isinf(self.values), "values", self.values, "but NaN marks what was not observed"
         )
@@ -205,8 +209,9 @@ class Utilities(Evidence):
     def _row_losses(self, mdp: MDP) -> Array:
         ordered = self._for(mdp)
         utility = prospect_utilities(mdp, ordered.policies, ordered.prefix)
-        for labels in (x for x in self._labels if x.field == "values"):  # Rows keep their order.
-            utility = utility[:, labels.positions(mdp)]
+        for labels in self._labels:
+            if isinstance(labels, AxisLabels) and labels.field == "values":
+                utility = utility[:, labels.positions(mdp)]  # The rows keep their order.
         error = jnp.where(jnp.isnan(self.values), 0, utility - self.values.astype(utility.dtype))
         return 0.5 * error.ravel() ** 2
 
@@ -224,8 +229,10 @@ class Preferences(Likelihood):
     makes the loss NaN.
 
     Args:
-        policies: P policies, as integer actions `[P,S]` or as probabilities `[P,S,A]`.
-        better: The chosen prospects, `[N,2]`. Each row is the number of a policy and a start state.
+        policies: P policies, as integer actions `[P,S]`, as probabilities `[P,S,A]`, or as a list
+            of policies that are given by name, as for `evaluate`.
+        better: The chosen prospects, `[N,2]`. Each row is the number of a policy and a start state,
+            by name or by position.
         worse: The prospects that were not chosen, in the same form.
         prefix: As for `Utilities`.
         weights: How often each row counts, `[N]`.
@@ -245,8 +252,9 @@ class Preferences(Likelihood):
     def __init__(
         self, policies: Any, better: Any, worse: Any, *, prefix: Any = None, weights: Any = None
     ) -> None:
-        rows = _pairs(better, worse, "N,2", weights)
-        vars(self).update(_prospects(policies, prefix), **rows)
+        fields = _pairs(better, worse, "N,2", {1: "state"}, weights)
+        prospects = _prospects(policies, prefix)
+        vars(self).update(fields | prospects, _labels=fields["_labels"] + prospects["_labels"])
 
     def _faults(self, mdp: MDP) -> list[Fault]:
         faults = _prospect_faults(self.policies, self.prefix, mdp)
@@ -262,14 +270,12 @@ class Preferences(Likelihood):
         return _logit(*(utility[rows[:, 0], rows[:, 1]] for rows in (self.better, self.worse)))
 
 
-def _pairs(better: Any, worse: Any, shape: str, weights: Any) -> dict[str, Any]:
-    rows = {
-        "better": indices("better", better, shape),
-        "worse": indices("worse", worse, shape),
-        "weights": row_weights(weights),
-    }
+def _pairs(better: Any, worse: Any, shape: str, kinds: Any, weights: Any) -> dict[str, Any]:
+    better, labels = coded("better", better, shape, kinds)
+    worse, more = coded("worse", worse, shape, kinds)
+    rows = {"better": better, "worse": worse, "weights": row_weights(weights)}
     same_length(**rows)
-    return rows
+    return rows | {"_labels": labels + more}
 
 
 def _logit(better: Array, worse: Array) -> Array:
@@ -294,8 +300,8 @@ class Segments(Likelihood):
     names it. Under `jit`, it makes the loss NaN.
 
     Args:
-        better: The chosen trajectories, `[N,L,2]`. Each step is a state and an action. Pad a short
-            trajectory with −1 at its end.
+        better: The chosen trajectories, `[N,L,2]`. Each step is a state and an action, by name or
+            by position. Pad a short trajectory with −1 at its end.
         worse: The trajectories that were not chosen, in the same form.
         weights: How often each row counts, `[N]`.
 
@@ -310,7 +316,7 @@ class Segments(Likelihood):
     _by_row = "better", "worse", "weights"
 
     def __init__(self, better: Any, worse: Any, *, weights: Any = None) -> None:
-        vars(self).update(_pairs(better, worse, "N,L,2", weights))
+        vars(self).update(_pairs(better, worse, "N,L,2", {0: "state", 1: "action"}, weights))
 
     def _faults(self, mdp: MDP) -> list[Fault]:
         mdp, faults = _environments(mdp)[0], []
@@ -358,7 +364,9 @@ def _environments(mdp: MDP) -> MDP:
 class Choices(Likelihood):
     """Evidence for `fit`: N actions of an agent who follows `solve_soft` at temperature 1.
 
-    A bad row raises a `ValueError` that names it. Under `jit`, it makes the loss NaN.
+    A bad row raises a `ValueError` that names it. Under `jit`, it makes the loss NaN. States and
+    actions are given by name or by position. If the model's names are numbers that differ from
+    their positions, an integer could be either, and is refused.
 
     Args:
         states: The state in which each choice was made, `[N]`.
@@ -381,16 +389,18 @@ class Choices(Likelihood):
     def __init__(
         self, states: Any, actions: Any, *, weights: Any = None, environment: Any = None
     ) -> None:
+        states, labels = coded("states", states, "N", {None: "state"})
+        actions, more = coded("actions", actions, "N", {None: "action"})
         rows = {
-            "states": indices("states", states, "N"),
-            "actions": indices("actions", actions, "N"),
+            "states": states,
+            "actions": actions,
             "weights": row_weights(weights),
             "environment": None
             if environment is None
             else indices("environment", environment, "N"),
         }
         same_length(**rows)
-        vars(self).update(rows)
+        vars(self).update(rows, _labels=labels + more)
 
     def _places(self) -> tuple[Array, Array, Array]:
         environment = jnp.zeros_like(self.states) if self.environment is None else self.environment

@@ -47,7 +47,13 @@ class Inference(NamedTuple):
 
 
 def infer(
-    model: Parametric, evidence: Any, found: Fit, method: str | None, of: Quantity, clusters: Any
+    model: Parametric,
+    evidence: Any,
+    found: Fit,
+    method: str | None,
+    of: Quantity,
+    clusters: Any,
+    negative_log_likelihood: bool,
 ) -> Inference:
     method = _check_method(method, clusters)
     if jnp.ndim(found.loss):
@@ -58,6 +64,8 @@ def infer(
         raise InputError(
             f"method {method!r} needs {listed}Preferences, Segments or Choices, and nothing else."
         )
+    if method == "hessian" and not negative_log_likelihood:
+        _require_known_scale(objective)
     clusters = None if clusters is None else _numbered(clusters, objective)
     x, unravel = ravel_pytree(params)
 
@@ -82,6 +90,18 @@ def _check_method(method: str | None, clusters: Any) -> str:
     if clusters is not None and method != "sandwich":
         raise InputError(f"clusters go with method='sandwich', not {method!r}.")
     return method
+
+
+def _require_known_scale(objective: Objective) -> None:
+    """The Hessian gives standard errors only for a loss whose scale is known, or is estimated."""
+    if not any(all(isinstance(x, y) for x in objective.terms) for y in (Likelihood, Utilities)):
+        has_function = not all(isinstance(x, Evidence) for x in objective.terms)
+        what = "a function" if has_function else "a sum of squared errors beside a likelihood"
+        raise InputError(
+            f"The evidence has {what}, so the scale of its loss is unknown. If the whole loss is "
+            "a negative log-likelihood, pass negative_log_likelihood=True. For squared errors, "
+            "give Utilities alone, or use method='sandwich' on evidence that has no function."
+        )
 
 
 def counts_of(objective: Objective) -> Float[Array, " N"]:

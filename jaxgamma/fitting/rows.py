@@ -1,5 +1,7 @@
 """Checks on rows of evidence. A fault is an error that names its row or, under `jit`, NaN."""
 
+import pickle
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +11,12 @@ from jaxtyping import Array, Bool
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import as_array
-from jaxgamma.model.labels import Axis, Numbering, has_labels, in_order, labels_by_axis
+from jaxgamma.model.labels import Axis, Numbering, has_labels, in_order, is_pandas, labels_by_axis
 from jaxgamma.model.mdp import MDP
-from jaxgamma.model.naming import actions_of, states_of
+from jaxgamma.model.naming import actions_of, numbered_policy, states_of, with_names
 from jaxgamma.model.policy import is_deterministic
 from jaxgamma.model.validation import Fault, at_fault, first_fault, non_negative, sums_to_one
+from jaxgamma.runtime.backend import known_value
 
 
 class AxisLabels(NamedTuple):
@@ -32,6 +35,9 @@ class AxisLabels(NamedTuple):
             raise InputError(f"{self.field} has no entry for the {numbering.kind} {name!r}.")
         return positions
 
+    def for_model(self, x: Any, mdp: MDP) -> Array:
+        return jnp.take(x, np.argsort(self.positions(mdp)), self.axis)
+
 
 def detach_labels(field: str, x: Any, state_axis: int) -> tuple[Any, tuple[AxisLabels, ...]]:
     """An array, and the labels of its axis of states and of any axis of actions after that."""
@@ -48,13 +54,77 @@ def detach_labels(field: str, x: Any, state_axis: int) -> tuple[Any, tuple[AxisL
     return in_order(field, x, axes)[0], kept
 
 
-def in_model_order(
-    fields: dict[str, Any], labels: tuple[AxisLabels, ...], mdp: MDP
-) -> dict[str, Any]:
+class Coded(NamedTuple):
+    """A field of evidence, or one column of it, that holds states or actions.
+
+    If they were given by name, the field holds positions in `names`, or −1 for padding.
+    """
+
+    field: str
+    column: int | None
+    of_actions: bool
+    names: tuple[Any, ...] | None
+    """None if they were given as integers."""
+
+    def for_model(self, codes: Any, mdp: MDP) -> Array:
+        numbering = actions_of(mdp) if self.of_actions else states_of(mdp)
+        place = (..., self.column) if self.column is not None else ...
+        if self.names is None:
+            known = known_value(codes)
+            example = 0 if known is None else int(np.asarray(known)[place].flat[0])
+            numbering.require_unambiguous(example, self.field)
+            return codes
+        positions = [*(numbering.position(name, self.field) for name in self.names), -1]
+        codes = jnp.asarray(codes)
+        return codes.at[place].set(jnp.asarray(positions, codes.dtype)[codes[place]])
+
+
+class NamedPolicies(NamedTuple):
+    """Policies that were given by name. Their field holds positions in this list."""
+
+    field: str
+    pickled: bytes
+    """The list, in a form that JAX can hash and compare."""
+
+    def for_model(self, codes: Any, mdp: MDP) -> Array:
+        each = [numbered_policy(mdp, x, self.field) for x in pickle.loads(self.pickled)]
+        if not all(map(is_deterministic, each)):
+            each = [jax.nn.one_hot(x, mdp.n_actions) if is_deterministic(x) else x for x in each]
+        if len({x.shape for x in each}) > 1:
+            raise InputError(f"Each of the {self.field} must cover the {mdp.n_states} states.")
+        return jnp.stack(each)[codes]
+
+
+Labels = tuple[AxisLabels | Coded | NamedPolicies, ...]
+"""What must be known of some evidence to match it with a model's states and actions."""
+
+
+def in_model_order(fields: dict[str, Any], labels: Labels, mdp: MDP) -> dict[str, Any]:
     fields = dict(fields)
     for x in labels:
-        fields[x.field] = jnp.take(fields[x.field], np.argsort(x.positions(mdp)), x.axis)
+        fields[x.field] = x.for_model(fields[x.field], mdp)
     return fields
+
+
+def coded(field: str, x: Any, shape: str, kinds: dict[int | None, str]) -> tuple[Array, Labels]:
+    """As `indices`. `kinds` says which columns hold a "state" or an "action", perhaps by name."""
+    named = with_names(x.to_numpy() if hasattr(x, "to_numpy") else x)
+    has_text = named is not None and any(isinstance(entry, str) for entry in named.flat)
+    if named is None or not has_text:
+        x = indices(field, x if named is None else named.tolist(), shape)
+        is_traced = isinstance(x, jax.core.Tracer)  # As in the solvers, it then holds positions.
+        return x, () if is_traced else tuple(
+            Coded(field, c, k == "action", None) for c, k in kinds.items()
+        )
+    _require_shape(field, named, shape)
+    labels = []
+    for column, kind in kinds.items():
+        entries = named[..., column] if column is not None else named
+        names = tuple(sorted(set(entries.flat) - {-1}, key=repr))
+        codes = {name: code for code, name in enumerate(names)} | {-1: -1}
+        entries[...] = np.vectorize(codes.get)(entries)
+        labels.append(Coded(field, column, kind == "action", names))
+    return indices(field, named.tolist(), shape), tuple(labels)
 
 
 def any_fault(owner: str, faults: list[Fault]) -> Bool[Array, ""]:
@@ -68,9 +138,7 @@ def any_fault(owner: str, faults: list[Fault]) -> Bool[Array, ""]:
 
 def indices(name: str, x: Any, shape: str) -> Array:
     """An integer array of a shape such as "N,L,2". Floats are taken if they are whole."""
-    x, axes = as_array(name, x), shape.split(",")
-    if x.ndim != len(axes) or (axes[-1] == "2" and x.shape[-1] != 2) or x.size == 0:
-        raise InputError(f"{name} has shape {x.shape}, but it must be [{shape}], and not empty.")
+    _require_shape(name, x := as_array(name, x), shape)
     if isinstance(x, jax.core.Tracer):
         if not is_deterministic(x):
             raise InputError(f"{name} must hold integers, not {x.dtype}.")
@@ -80,6 +148,12 @@ def indices(name: str, x: Any, shape: str) -> Array:
     if not whole.all():
         any_fault("Evidence", [Fault(~whole, name, x, "which is not an index")])
     return jnp.asarray(x.astype(np.int32))
+
+
+def _require_shape(name: str, x: Any, shape: str) -> None:
+    axes = shape.split(",")
+    if x.ndim != len(axes) or (axes[-1] == "2" and x.shape[-1] != 2) or x.size == 0:
+        raise InputError(f"{name} has shape {x.shape}, but it must be [{shape}], and not empty.")
 
 
 def same_length(**arrays: Array | None) -> None:
@@ -105,14 +179,38 @@ def out_of_range(field: str, x: Array, count: int, what: str) -> Fault:
     return Fault((x < 0) | (x >= count), field, x, f"but the {what} are 0 to {count - 1}")
 
 
-def policy_array(name: str, x: Any, lead: str) -> Array:
+def _names_actions(x: Any) -> bool:
+    """Whether policies are given with names, in any of the forms that `evaluate` takes."""
+    if isinstance(x, list | tuple):
+        return any(map(_names_actions, x))
+    if hasattr(x, "to_numpy"):
+        x = x.to_numpy()
+    is_text = isinstance(x, np.ndarray) and any(isinstance(y, str) for y in x.flat[:1000])
+    return is_text or isinstance(x, str | Mapping)
+
+
+def policy_array(name: str, x: Any, lead: str) -> tuple[Array, Labels]:
+    """`lead` names the axes before those of a policy, such as "P,H"."""
+    rank = len(lead.split(","))
+    if _names_actions(x):
+        policies, shape = [x], []
+        for _ in range(rank):
+            if any(isinstance(y, str | Mapping) or len(y) != len(policies[0]) for y in policies):
+                raise InputError(f"{name} must be lists [{lead}] of policies.")
+            shape.append(len(policies[0]))
+            rows = (y.iloc if is_pandas(y) else y for y in policies)
+            policies = [row[i] for row in rows for i in range(shape[-1])]
+        return jnp.arange(len(policies)).reshape(shape), (
+            NamedPolicies(name, pickle.dumps(policies)),
+        )
+    x, labels = detach_labels(name, x, rank)
     x = jnp.asarray(as_array(name, x))
-    if x.ndim != len(lead.split(",")) + (1 if is_deterministic(x) else 2) or len(x) == 0:
+    if x.ndim != rank + (1 if is_deterministic(x) else 2) or len(x) == 0:
         raise InputError(
             f"{name} is {x.dtype} of shape {x.shape}, "
             f"but it must be integers [{lead},S] or floats [{lead},S,A]."
         )
-    return x
+    return x, labels
 
 
 def policy_faults(name: str, policies: Array | None, mdp: MDP) -> list[Fault]:

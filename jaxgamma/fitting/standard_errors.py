@@ -26,6 +26,7 @@ def standard_errors(
     method: str | None = None,
     of: Quantity = None,
     clusters: Any = None,
+    negative_log_likelihood: bool = False,
 ) -> Any:
     """The asymptotic standard errors of a fit's parameters, in the shape of the parameters.
 
@@ -33,8 +34,8 @@ def standard_errors(
     limit gets NaN. Every error is NaN unless the fit has converged, with no penalty and no
     validation.
 
-    The loss is read as a negative log-likelihood, and weights are read as counts. If the only
-    evidence is `Utilities`, the variance of the noise is estimated from the residuals.
+    The weight of a row is its number of observations. If the only evidence is `Utilities`, the
+    variance of the noise is estimated from the residuals.
 
     Args:
         model: The model that was given to `fit`.
@@ -48,13 +49,16 @@ def standard_errors(
             those of its result. Use it with `tabular`, whose own parameters are redundant.
         clusters: A label of any kind for each row of the evidence, `[N]`. Rows with the same label
             may depend on each other, so the sandwich adds their gradients.
+        negative_log_likelihood: Pass True to say that the whole loss is a negative log-likelihood.
+            Without it, evidence that has a function, or that mixes `Utilities` with other kinds,
+            gets no errors from the Hessian.
 
     >>> coin = jg.Parametric(0.0, lambda x: jg.MDP(np.ones((1, 2, 1)), [[0, x]], 0.5))
     >>> tosses = jg.Choices([0, 0], [0, 1], weights=[20, 80])
     >>> print(f"{jg.standard_errors(coin, tosses, jg.fit(coin, tosses)):.3f}")
     0.250
     """
-    inference = infer(model, evidence, found, method, of, clusters)
+    inference = infer(model, evidence, found, method, of, clusters, negative_log_likelihood)
     return ravel_pytree(inference.estimates)[1](errors_of(inference))
 
 
@@ -66,6 +70,7 @@ def covariance(
     method: str | None = None,
     of: Quantity = None,
     clusters: Any = None,
+    negative_log_likelihood: bool = False,
 ) -> Float[Array, "P P"]:
     """The asymptotic covariance of a fit's parameters, with the arguments of `standard_errors`.
 
@@ -77,7 +82,7 @@ def covariance(
     >>> print(jg.covariance(coin, tosses, jg.fit(coin, tosses)).round(4))
     [[0.0625]]
     """
-    inference = infer(model, evidence, found, method, of, clusters)
+    inference = infer(model, evidence, found, method, of, clusters, negative_log_likelihood)
     errors, loadings = errors_of(inference), inference.loadings
     known = jnp.isfinite(errors)
     table = jnp.matmul(loadings, loadings.T, precision="highest")
@@ -104,6 +109,7 @@ def summary(
     method: str | None = None,
     of: Quantity = None,
     clusters: Any = None,
+    negative_log_likelihood: bool = False,
 ) -> str:
     """A table to print, with each parameter's estimate, standard error and 95% interval.
 
@@ -121,7 +127,7 @@ def summary(
     Standard errors: hessian
     Converged: yes
     """
-    inference = infer(model, evidence, found, method, of, clusters)
+    inference = infer(model, evidence, found, method, of, clusters, negative_log_likelihood)
     names = list(_names(inference.estimates, "params" if of is None else "quantity"))
     estimates = np.concatenate([np.ravel(x) for x in jax.tree.leaves(inference.estimates)])
     columns: tuple[Any, ...] = (
@@ -171,7 +177,7 @@ def _about(inference: Inference, found: Fit) -> Iterator[str]:
         yield f"Log-likelihood: {likelihood:.8g}"
         yield f"Observations: {count:,.12g}"
     else:
-        yield f"Loss, read as minus a log-likelihood: {loss:.8g}"
+        yield f"Loss: {loss:.8g}"
     how = inference.method
     if inference.clusters is not None:
         used = np.asarray(inference.clusters)[np.asarray(counts_of(inference.objective)) > 0]

@@ -18,8 +18,11 @@ from jaxgamma.model.transitions.ragged import Ragged
 from jaxgamma.runtime.backend import host
 from jaxgamma.runtime.dispatch import to_host
 
-FORMAT_VERSION = 3
-"""Version 2 added ragged rows, and 3 continuous time. `save` writes the oldest that suits."""
+FORMAT_VERSION = 4
+"""Version 2 added ragged rows, 3 continuous time, and 4 `ends` and the rest of `Timing`.
+
+`save` writes the oldest version that suits.
+"""
 MAX_BYTES = 2**34
 """The most that an archive may hold, unpacked."""
 
@@ -34,7 +37,8 @@ def write_archive(path: PathLike, mdp: MDP, **extras: Any) -> None:
     # As JSON, because NumPy's strings drop trailing NULs.
     names = json.dumps({"states": mdp.states, "actions": mdp.actions})
     arrays |= mdp._timing._asdict() if mdp._timing else {}
-    version = 3 if mdp._timing else 2 if "starts" in arrays else 1
+    arrays |= {} if mdp.ends is None else {"ends": mdp.ends}
+    version = 4 if mdp._timing or "ends" in arrays else 2 if "starts" in arrays else 1
     with replacing(path) as file:
         np.savez(file, format_version=version, names=names, **arrays, **extras)
 
@@ -49,6 +53,7 @@ def read_archive(path: PathLike, discount: Any = None) -> tuple[MDP, dict[str, n
             f"it has format version {version}, and this jaxgamma reads up to {FORMAT_VERSION}. "
             "Upgrade jaxgamma."
         )
+    saved_discount = arrays.get("discount")
     if discount is not None:
         arrays["discount"] = discount
     if missing := [name for name in ("transition", "reward", "discount") if name not in arrays]:
@@ -59,14 +64,15 @@ def read_archive(path: PathLike, discount: Any = None) -> tuple[MDP, dict[str, n
     names |= {name: arrays.pop(name) for name in ("states", "actions") if name in arrays}
     stored, index = arrays.pop("transition"), arrays.pop("index", None)
     rows: Any = stored if index is None else Successors(index, stored)
-    if version == 2 or (version == 3 and "starts" in arrays):
+    if version == 2 or (version in (3, 4) and "starts" in arrays):
         if index is None or "starts" not in arrays:
             raise InputError(f"it has format version {version}, but no arrays index and starts.")
         n_actions = max(np.atleast_1d(arrays["reward"]).shape[-1], 1)
         rows = Ragged.from_rows(arrays.pop("starts"), index, stored, n_actions)
-    mdp = MDP(
-        rows, arrays.pop("reward"), arrays.pop("discount"), arrays.pop("available", None), **names
-    )
+    fields = arrays.pop("reward"), arrays.pop("discount"), arrays.pop("available", None)
+    mdp = MDP(rows, *fields, **names, ends=arrays.pop("ends", None))
+    if version == 4 and discount is None and mdp.ends is not None:  # It allows for `ends` already.
+        mdp = unchecked(mdp, discount=MDP(rows, *fields).discount)
     # Renormalising a second time could move a last bit, and a saved model comes back exactly.
     made = to_host(require_rows(mdp, "load"))
     if (
@@ -80,18 +86,29 @@ def read_archive(path: PathLike, discount: Any = None) -> tuple[MDP, dict[str, n
         mdp = unchecked(mdp, transition=jax.device_put(exact.transition))
     originals = {
         name: jax.device_put(arrays.pop(key).astype(mdp.reward.dtype))
-        for name in ("reward", "discount")
+        for name in ("reward", "discount", "ends")
         if (key := f"{name}_by_next_state") in arrays
     }
     kept = {name: x for name, x in originals.items() if name != "discount" or discount is None}
     mdp = unchecked(mdp, _originals=mdp._originals | kept)
-    return timed(mdp, _pop_timing(arrays, mdp.reward.shape)) if version == 3 else mdp, arrays
+    if version == 3:
+        arrays |= _timing_of_version_3(mdp.reward.shape, saved_discount)
+    is_timed = version == 3 or (version == 4 and "duration" in arrays)
+    return timed(mdp, _pop_timing(arrays, mdp.reward.shape, version)) if is_timed else mdp, arrays
 
 
-def _pop_timing(arrays: dict[str, Any], shape: tuple[int, ...]) -> Timing:
+def _timing_of_version_3(shape: tuple[int, ...], discount: Any) -> dict[str, np.ndarray]:
+    """The arrays that it lacks. A leak of 1 − Γ leaves the model as it was."""
+    zeros = np.zeros(shape)
+    return {"leak": 1 - discount if np.shape(discount) == shape else zeros, "is_mixture": zeros}
+
+
+def _pop_timing(arrays: dict[str, Any], shape: tuple[int, ...], version: Any) -> Timing:
     for name in Timing._fields:
         if name not in arrays or arrays[name].shape != shape:
-            raise InputError(f"it has format version 3, but no array {name} of shape {shape}.")
+            raise InputError(
+                f"it has format version {version}, but no array {name} of shape {shape}."
+            )
     return Timing(*map(arrays.pop, Timing._fields))
 
 

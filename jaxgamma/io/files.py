@@ -107,7 +107,8 @@ def load(
     """Read a model from an `.npz` archive, a CSV or TSV file, an `.xlsx` sheet or a data frame.
 
     A *table* has a row for each transition, with the columns `state`, `next_state` and
-    `probability` (or `from`, `to` and `prob`), and optionally `action`, `reward` and `discount`.
+    `probability` (or `from`, `to` and `prob`), and optionally `action`, `reward`, `discount` and
+    `terminated`, which marks the steps that end the episode.
     An action with no rows in a state is unavailable there, and repeated next states add up.
 
     A *matrix* has the names of the states along the top and down the side. Each row is the current
@@ -118,8 +119,9 @@ def load(
 
     Args:
         path: The file, or a data frame of pandas or Polars.
-        discount: Takes the place of the file's discount. It is needed if the file has a reward but
-            no discount.
+        discount: The discount of every step that does not end the episode, in place of the file's.
+            It is needed if the file has a reward but no discount. For a model in continuous time,
+            it is the discount of one jump.
         reward: The title of the column that holds the reward.
         sheet: A workbook's sheet, by name or from 0; by default the one that holds a model.
 

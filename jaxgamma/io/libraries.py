@@ -161,9 +161,10 @@ _HARMLESS = {
 def from_gymnasium(env: Any, discount: Any) -> MDP:
     """The model in an environment's table `P`, with the same state and action numbers.
 
-    No state is added: a terminating transition gets discount 0. A time limit is not part of the
-    table, and is ignored. Any wrapper that may change rewards, actions or observations is refused,
-    and so is Taxi's fickle passenger. For the bare table, give `env.unwrapped`.
+    No state is added: a terminating transition is marked in the model's `ends`. A time limit is not
+    part of the table, so for a limited episode use `solve_finite`. Any wrapper that may change
+    rewards, actions or observations is refused, and so is Taxi's fickle passenger. For the bare
+    table, give `env.unwrapped`.
 
     Args:
         env: An environment such as FrozenLake, CliffWalking or Taxi, or its table, in which
@@ -184,7 +185,7 @@ def from_gymnasium(env: Any, discount: Any) -> MDP:
     _require_faithful(env)
     rows = [(s, a, outcomes) for s, row in _items(table) for a, outcomes in _items(row)]
     n_states, n_actions = len(table), 1 + max((a for _, a, _ in rows), default=0)
-    transition, continuing, paid = np.zeros((3, n_states, n_actions, n_states))
+    transition, ending, paid = np.zeros((3, n_states, n_actions, n_states))
     reward = np.full((n_states, n_actions), -np.inf)
     for s, a, outcomes in rows:
         for state in (s, *(outcome[1] for outcome in outcomes)):
@@ -198,12 +199,10 @@ def from_gymnasium(env: Any, discount: Any) -> MDP:
         for probability, next_state, amount, terminated in outcomes:
             paid[s, a, next_state] += probability * amount if probability > 0 else 0
             transition[s, a, next_state] += probability
-            continuing[s, a, next_state] += 0 if terminated else probability
+            ending[s, a, next_state] += probability if terminated else 0
     # One next state may be listed both as terminating and as not.
-    share = np.divide(continuing, transition, out=np.ones_like(transition), where=transition > 0)
-    mdp = MDP(transition, reward, discount)
-    if (share < 1).any():
-        mdp = mdp.replace(discount=mdp.discount.reshape(n_states, n_actions, -1) * share)
+    ends = np.divide(ending, transition, out=np.zeros_like(transition), where=transition > 0)
+    mdp = MDP(transition, reward, discount, ends=ends if ends.any() else None)
     unlisted = np.full_like(paid, UNKNOWN)
     return remembering(mdp, np.divide(paid, transition, out=unlisted, where=transition > 0))
 

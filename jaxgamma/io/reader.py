@@ -12,6 +12,7 @@ import numpy as np
 from jaxgamma.errors import InputError
 from jaxgamma.io.numbers import Number, currencies_in, decimal_mark, parse, parse_plain
 from jaxgamma.io.sheet import (
+    LEAK,
     LOG,
     TIMES,
     TITLE_LINES,
@@ -43,7 +44,7 @@ class Transitions(NamedTuple):
     action: np.ndarray
     next_state: np.ndarray
     numbers: dict[str, np.ndarray]
-    """The probability and, where the sheet has them, the reward, the discount and the times."""
+    """The probability and, where the sheet has them, the other columns of numbers."""
     fault: Callable[[int, str], InputError]
     """An error that names the place of a transition."""
     notices: list[str]
@@ -200,8 +201,12 @@ def read_table(sheet: Sheet, wanted: Wanted, needs_discount: bool) -> Transition
         table.names("state"), table.names("next_state")
     )
     actions, action = _actions(table, slice(None), len(state))
-    names = "probability", "reward", *["discount"] * needs_discount, *TIMES
-    numbers = table.numbers(name for name in names if name in table.columns)
+    names = "probability", "reward", *["discount"] * needs_discount, *TIMES, LEAK
+    if "terminated" in table.columns:
+        table.columns["terminated"] = _with_truth_as_numbers(table.columns["terminated"])
+    numbers = table.numbers(name for name in (*names, "terminated") if name in table.columns)
+    for row in np.flatnonzero(numbers.get("terminated", 0) > 1)[:1]:
+        raise table.fault(row, "terminated must be true, false or a probability")
     for row in np.flatnonzero(numbers["probability"] > 1 + SUM_TOLERANCE)[:1]:
         raise table.fault(row, f"probability {table.columns['probability'].text(row)!r} is above 1")
     if "discount" in numbers:
@@ -214,6 +219,14 @@ def read_table(sheet: Sheet, wanted: Wanted, needs_discount: bool) -> Transition
     return _normalised(
         found, lambda row: _number(table.columns["probability"].text(row), table.mark).slack, hint
     )
+
+
+def _with_truth_as_numbers(column: Column) -> Column:
+    """An empty cell is false."""
+    if column.is_numeric:
+        return _with_zeros(column)
+    numbers = {"true": "1", "yes": "1", "false": "0", "no": "0", "": "0"}
+    return column._replace(distinct=[numbers.get(x.casefold(), x) for x in column.distinct])
 
 
 def _require_no_reward(table: _Columns, wanted: Wanted) -> None:

@@ -15,6 +15,8 @@ TITLE_LINES = 100
 """The header is among so many lines at the top."""
 TIMES = "jump_duration", "discounted_jump_duration"
 """The columns of a model in continuous time."""
+LEAK = "one_minus_jump_discount"
+"""A further column of such a model, if its discounts are so near 1 that they have lost digits."""
 
 _OTHER_TITLES = {
     "state": ("from", "idstatefrom"),
@@ -151,7 +153,15 @@ class Wanted(NamedTuple):
     """The columns that a kind of table has."""
 
     required: tuple[str, ...] = "state", "next_state", "probability"
-    optional: tuple[str, ...] = "action", "reward", "discount", "idoutcome", *TIMES
+    optional: tuple[str, ...] = (
+        "action",
+        "reward",
+        "discount",
+        "terminated",
+        "idoutcome",
+        *TIMES,
+        LEAK,
+    )
     reward: str = "reward"
     """The title of the column to read as the reward."""
 

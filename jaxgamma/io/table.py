@@ -12,16 +12,17 @@ from jaxgamma.errors import InputError
 from jaxgamma.io.archive import PathLike
 from jaxgamma.io.entries import Entries, Layout, require_shared_actions
 from jaxgamma.io.reader import Transitions
-from jaxgamma.io.sheet import TIMES, spelling_of
+from jaxgamma.io.sheet import LEAK, TIMES, spelling_of
 from jaxgamma.model.arrays import as_array
 from jaxgamma.model.dynamics import require_rows
 from jaxgamma.model.labels import labels, notice_of_terminal_states
-from jaxgamma.model.mdp import MDP, Timing, remembering, timed
-from jaxgamma.model.replacement import UNKNOWN
+from jaxgamma.model.mdp import MDP, Timing, remembering, timed, unchecked
+from jaxgamma.model.replacement import UNKNOWN, discount_if_going_on
 from jaxgamma.runtime.backend import host
 
 _COLUMNS = "state", "action", "next_state", "probability", "reward", "discount"
 _DENSE_ENTRIES = 2**22  # A larger table loads as sparse rows.
+_SMALL_LEAK = 1e-4  # Below this, 1 − Γ has lost digits that a utility would show.
 
 
 class TerminalNotice(UserWarning):
@@ -65,22 +66,33 @@ def model_of(found: Transitions, source: PathLike, discount: Any = None) -> MDP:
 
     paid = np.where(probability > 0, numbers.get("reward", 0.0), 0)
     reward = by_pair(np.bincount(pair, probability * paid), -np.inf, 0)
+    ending = None
+    if differs("terminated").any():
+        ending = layout.average(np.append(numbers["terminated"], np.zeros(len(ends))))
+    elif "terminated" in numbers:
+        ending = by_pair(numbers["terminated"][first], 0.0, 0)
     if discount is None and differs("discount").any():
-        discount = layout.average(np.append(numbers["discount"], np.ones(len(ends))))
+        # Where rows repeat a next state, the discounts of those that go on are averaged.
+        goes_on = np.append(1 - numbers.get("terminated", 0 * probability), np.ones(len(ends)))
+        discount = layout.average(np.append(numbers["discount"], np.ones(len(ends))) * goes_on)
+        if ending is not None:
+            discount /= np.where((share := layout.average(goes_on)) > 0, share, 1)
     elif discount is None:
         discount = by_pair(numbers["discount"][first], 0.0, 1)
     elif np.ndim(discount) == 0:
         discount = by_pair(discount, discount * 1.0, 1)
-    mdp = MDP(layout.transition(), reward, discount, states=states, actions=actions)
+    mdp = MDP(layout.transition(), reward, discount, states=states, actions=actions, ends=ending)
     if (differs("reward") | differs("discount")).any():
         mdp = remembering(mdp, layout.average(np.append(paid, np.zeros(len(ends))), absent=UNKNOWN))
     if TIMES[0] in numbers:
-        for name in TIMES:
+        for name in *TIMES, LEAK:
             if (rows_that_differ := differs(name)).any():
                 text = f"{name} differs between the rows of this state and action"
                 raise fault(int(rows_that_differ.argmax()), text)
         duration, discounted = (by_pair(numbers[name][first], 0.0, 1) for name in TIMES)
-        mdp = timed(mdp, Timing._make([duration, discounted, 0 * duration]), repaid=True)
+        zeros = 0 * duration
+        leak = by_pair(numbers[LEAK][first], 0.0, 0) if LEAK in numbers else zeros
+        mdp = timed(mdp, Timing._make([duration, discounted, zeros, leak, zeros]), repaid=True)
     if len(ends):
         text = notice_of_terminal_states(states[ends[0] :])
         warnings.warn(f"{source}: {text} Nothing leaves them.", TerminalNotice, stacklevel=4)
@@ -120,22 +132,27 @@ def table_columns(mdp: MDP) -> dict[str, list[Any]]:
     )
     paid = mdp._originals.get("reward", mdp.reward)
     reward = paid if paid.shape == rows.probability.shape else mdp.reward
-    numbers = (
-        steps.pick(x).astype(float).tolist() for x in (rows.probability, reward, mdp.discount)
-    )
+    discount = discount_if_going_on(unchecked(mdp, _originals={}))
+    numbers = (steps.pick(x).astype(float).tolist() for x in (rows.probability, reward, discount))
     columns = dict(zip(_COLUMNS, [*names, *numbers], strict=True))
+    if mdp.ends is not None:
+        ends = steps.pick(mdp.ends)
+        columns["terminated"] = ends.astype(bool if np.isin(ends, (0, 1)).all() else float).tolist()
     if mdp._timing is None:
         return columns
-    duration, discounted, reward = mdp._timing
+    duration, discounted, reward, leak, is_mixture = mdp._timing
     with host():
         derived = mdp._timing.paying(mdp.reward).undiscounted_reward
-    if np.abs(derived - reward).max() > 100 * np.finfo(reward.dtype).eps * np.abs(reward).max():
+    rounding = 100 * np.finfo(reward.dtype).eps * np.abs(reward).max()
+    if is_mixture.any() or np.abs(derived - reward).max() > rounding:
         raise InputError(
-            "a table cannot hold the chain of a stochastic policy in discounted continuous time. "
+            "a table cannot hold the chain of a stochastic policy in continuous time. "
             "Save it as .npz."
         )
-    times = (steps.pick(x).astype(float).tolist() for x in (duration, discounted))
-    return columns | dict(zip(TIMES, times, strict=True))
+    times: dict[str, Any] = dict(zip(TIMES, (duration, discounted), strict=True))
+    if ((leak > 0) & (leak < _SMALL_LEAK)).any():
+        times[LEAK] = np.maximum(leak, 0)
+    return columns | {name: steps.pick(x).astype(float).tolist() for name, x in times.items()}
 
 
 def table_rows(mdp: MDP) -> Iterator[tuple[Any, ...]]:
@@ -143,7 +160,7 @@ def table_rows(mdp: MDP) -> Iterator[tuple[Any, ...]]:
     if mdp.batch_shape:
         raise InputError("a table holds one model. Save a batch as .npz.")
     names = (mdp.states or ()) + (mdp.actions or ())
-    if lost := [name for name in names if not name or name != name.strip() or "\r" in name]:
+    if lost := [x for x in names if not x or x != x.strip() or "\r" in x or "\0" in x]:
         raise InputError(f"the name {lost[0]!r} cannot be kept in a table. Save as .npz.")
     columns = table_columns(mdp)
     return itertools.chain([tuple(columns)], zip(*columns.values(), strict=True))

@@ -13,7 +13,7 @@ from scipy.sparse import block_array, csr_array, diags_array
 
 from jaxgamma.linalg import graph
 from jaxgamma.linalg.compressed import Compressed
-from jaxgamma.linalg.graph import Graph, States, keeping, row_numbers
+from jaxgamma.linalg.graph import Graph, States, row_numbers, without_returns
 from jaxgamma.linalg.long_run import Cycles
 
 Vector = Float[np.ndarray, " S"]
@@ -24,10 +24,6 @@ _LIGHT_FILL, _MOST_ENTRIES = 3, 3 * 10**7
 _BLOCK, _SWEEPS = 64, 60
 _TRUSTED = 1e-9  # The relative error of a linear solve.
 _HUGE = 1e100
-
-
-def without_returns(graph: Graph) -> Graph:
-    return keeping(graph, row_numbers(graph) != graph.indices)
 
 
 def heaviest(shares: Vector, labels: Labels) -> States:

@@ -91,13 +91,28 @@ def solve_in_decimals(pivots: list[_Pivot], b: list[Any]) -> list[Decimal]:
     return b
 
 
-def decimal_cycles(moves: Any, roots: np.ndarray, budget: Budget) -> Cycles:
-    """For arrays of decimals. `moves` is a graph with no step from a state to itself."""
+def solve_transposed_in_decimals(pivots: list[_Pivot], b: list[Any]) -> list[Decimal]:
+    for state, leaving, row, _ in pivots:
+        b[state] /= leaving
+        for target, chance in row.items():
+            b[target] += chance * b[state]
+    for state, _, _, shares in reversed(pivots):
+        b[state] += sum(share * b[source] for source, share in shares.items())
+    return b
+
+
+def rows_in_decimals(moves: Any) -> list[DecimalRow]:
+    """From SciPy's rows."""
     spans = map(slice, moves.indptr, moves.indptr[1:])
-    steps = [
+    return [
         dict(zip(moves.indices[x].tolist(), map(Decimal, moves.data[x]), strict=True))
         for x in spans
     ]
+
+
+def decimal_cycles(moves: Any, roots: np.ndarray, budget: Budget) -> Cycles:
+    """For arrays of decimals. `moves` is a graph with no step from a state to itself."""
+    steps = rows_in_decimals(moves)
     onward = [{t: p for t, p in row.items() if not roots[t]} for row in steps]
     arriving = [{t: p for t, p in row.items() if roots[t]} for row in steps]
     ending = [

@@ -82,11 +82,11 @@ class Dense(Matrix):
         doubtful = ~(clean & is_sound(self, found, magnitude, len(b)))
         return when(doubtful, lambda: self._by_elimination(b, magnitude), found)
 
-    def inverse(self) -> tuple[Float[Array, "S S B"], Bool[Array, "S B"]]:
-        """(I − M)⁻¹, and the rows in which the series fails. Lanes only."""
+    def inverse(self) -> tuple[Float[Array, "S S B"], Series]:
+        """(I − M)⁻¹, and the series of ones, which says where it fails. Lanes only."""
         paths = eliminate(self.entries, halvings=2)
         identity = xp.eye(len(paths), dtype=paths.dtype)[..., None]
-        return identity + paths, self._sizes(paths, xp.ones_like(paths[0])).failed
+        return identity + paths, self._sizes(paths, xp.ones_like(paths[0]))
 
     def _by_elimination(self, b: Array, magnitude: Array) -> Series:
         paths = eliminate(self.entries)

@@ -13,31 +13,32 @@ import jax
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxgamma.linalg.leaky import Leaky
 from jaxgamma.linalg.matrix import Matrix, Square
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.tiles import Kernel, tiled
 
 T = TypeVar("T")
 Vector = Float[Array, " S"]
-Backup = Callable[[Any, Vector], tuple[Vector, Matrix]]
+Backup = Callable[[Any, Vector], tuple[Vector, Matrix | Leaky]]
 
 
-def sum_series(matrix: Square, b: Float[Array, "S B"]) -> Float[Array, "S B"]:
+def sum_series(matrix: Square | Leaky, b: Float[Array, "S B"]) -> Float[Array, "S B"]:
     """Σ Mᵗ b, or NaN."""
-    found = matrix.series(b)
-    return xp.where(found.failed, xp.nan, found.total)
+    total, failed = matrix.summed(b)
+    return xp.where(failed, xp.nan, total)
 
 
 _FORWARD = Kernel(sum_series, "float S", lambda matrix, b: (matrix.for_solving(), b))
 _BACKWARD = Kernel(sum_series, "float S", lambda matrix, b: (matrix.for_solving().transpose(), b))
 
 
-def series_of(matrix: Matrix, b: Vector, *, transposed: bool = False) -> Vector:
+def series_of(matrix: Matrix | Leaky, b: Vector, *, transposed: bool = False) -> Vector:
     """Σ Mᵗ b for one instance, without derivatives; NaN where it fails."""
     return tiled(_BACKWARD if transposed else _FORWARD, b, matrix, b)
 
 
-def linear_solve(matrix: Matrix, b: Vector, *, transposed: bool = False) -> Vector:
+def linear_solve(matrix: Matrix | Leaky, b: Vector, *, transposed: bool = False) -> Vector:
     """(I − M)⁻¹ b, or the same for Mᵀ, differentiable in both; NaN where the series fails."""
     if on_host():
         return series_of(matrix, b, transposed=transposed)

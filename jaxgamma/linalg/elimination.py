@@ -3,6 +3,9 @@
 The series Σ Mᵗ converges iff every pivot is positive, so no exchange is ever needed. In Kleene's
 form, X ← X + X[:,k]·X[k,:] / (1 − X[k,k]), which turns M into M + M² + …, the pivot is the only
 subtraction: zeros stay exact, and small entries keep their relative accuracy.
+
+That subtraction can go too (Grassmann, Taksar and Heyman). Each row's *leak*, which is 1 minus its
+sum, is then carried as one more column, and a pivot is the sum of the columns that remain.
 """
 
 import functools
@@ -23,18 +26,22 @@ from jaxgamma.runtime.routes import MEDIUM, SMALL
 _BLOCK, _WRITTEN_OUT = 32, 8
 
 Entries = Float[Array, "S S B"]
+Leak = Float[Array, "S B"] | None
 
 
-def eliminate(matrix: Entries, halvings: int = 0) -> Entries:
+def eliminate(matrix: Entries, halvings: int = 0, leak: Leak = None) -> Entries:
     """M + M² + …, in the rows of the states that reach no divergent class.
 
     A pivot that is not positive is raised to eps, so its state's diagonal entry ends above 1/eps.
+    With a `leak`, it is raised to the smallest normal number instead.
     An entry that overflows stays infinite. Neither spoils a row that has no path to it.
     Each halving makes a large matrix faster to run, and slower to compile.
     """
     if len(matrix) <= (MEDIUM if matrix.shape[-1] > 1 else SMALL):
-        return _by_pivots(matrix)
-    return _by_halves(matrix, halvings - 1) if halvings or on_host() else _by_blocks(matrix)
+        return _by_pivots(matrix, leak)
+    if halvings or on_host():
+        return _by_halves(matrix, halvings - 1, leak)
+    return _by_blocks(matrix, leak)
 
 
 def solve_small(matrix: Entries, *sides: Float[Array, "S B"]) -> list[Float[Array, "S B"]]:
@@ -77,7 +84,10 @@ def _finite(x: Array) -> Array:
     return xp.minimum(x, xp.finfo(x.dtype).max)
 
 
-def _by_pivots(matrix: Entries) -> Entries:
+def _by_pivots(matrix: Entries, leak: Leak) -> Entries:
+    size, limits = len(matrix), xp.finfo(matrix.dtype)
+    matrix = matrix if leak is None else xp.concatenate([matrix, leak[:, None]], 1)
+
     def at(x: Array, k: Array | int, axis: int) -> Array:
         if on_host():
             return x.take(k, axis, mode="clip")
@@ -85,7 +95,10 @@ def _by_pivots(matrix: Entries) -> Entries:
 
     def cross(paths: Entries, k: Array | int) -> tuple[Array, Array]:
         row = at(paths, k, 0)
-        pivot = xp.maximum(1 - at(row, k, 0), xp.finfo(matrix.dtype).eps)
+        if leak is None:
+            pivot = xp.maximum(1 - at(row, k, 0), limits.eps)
+        else:
+            pivot = xp.maximum(_sum_from(k + 1, row[None])[0], limits.tiny)
         return _finite(at(paths, k, 1)), _finite(row / pivot)
 
     # Carrying the next row and column makes XLA compute them once, and update in place.
@@ -94,21 +107,28 @@ def _by_pivots(matrix: Entries) -> Entries:
         paths = paths + column[:, None] * row[None]
         return paths, *cross(paths, k + 1)
 
-    if on_cpu() or len(matrix) > _WRITTEN_OUT or not optimizing_for_speed():
-        return times(len(matrix), step, (matrix, *cross(matrix, 0)))[0]
-    for k in range(len(matrix)):  # On a GPU, this takes one launch a step, and a loop takes four.
+    if on_cpu() or size > _WRITTEN_OUT or leak is not None or not optimizing_for_speed():
+        return times(size, step, (matrix, *cross(matrix, 0)))[0][:, :size]
+    for k in range(size):  # On a GPU, this takes one launch a step, and a loop takes four.
         column, row = cross(matrix, k)
         matrix = lax.optimization_barrier(matrix + column[:, None] * row[None])
     return matrix
 
 
-def _by_halves(matrix: Entries, halvings: int) -> Entries:
+def _sum_from(column: Array | int, rows: Float[Array, "R N B"]) -> Float[Array, "R B"]:
+    return xp.where(xp.arange(rows.shape[1])[None, :, None] >= column, rows, 0).sum(1)
+
+
+def _by_halves(matrix: Entries, halvings: int, leak: Leak) -> Entries:
     """First the paths that stay in the upper half, then those that pass through the lower."""
     half = len(matrix) // 2
     (upper, down), (up, lower) = (xp.split(x, [half], 1) for x in xp.split(matrix, [half]))
-    upper = eliminate(upper, halvings)
+    upper = eliminate(upper, halvings, None if leak is None else leak[:half] + down.sum(1))
+    if leak is not None:
+        leaked = leak[:half, None] + matmul(_finite(upper), leak[:half, None])
+        leak = leak[half:] + matmul(_finite(up), _finite(leaked))[:, 0]
     down = down + matmul(_finite(upper), _finite(down))
-    lower = eliminate(lower + matmul(_finite(up), _finite(down)), halvings)
+    lower = eliminate(lower + matmul(_finite(up), _finite(down)), halvings, leak)
     up = up + matmul(_finite(up), _finite(upper))
     up = up + matmul(_finite(lower), _finite(up))
     upper = upper + matmul(_finite(down), _finite(up))
@@ -116,18 +136,21 @@ def _by_halves(matrix: Entries, halvings: int) -> Entries:
     return xp.concatenate([xp.concatenate(row, 1) for row in ((upper, down), (up, lower))])
 
 
-def _by_blocks(matrix: Entries) -> Entries:
+def _by_blocks(matrix: Entries, leak: Leak) -> Entries:
     size = len(matrix)
     blocks = -(-size // _BLOCK)
     width = -(-size // blocks)
     padding = blocks * width - size
     padded = xp.pad(matrix, ((0, padding), (0, padding), (0, 0)))
+    if leak is not None:
+        padded = xp.concatenate([padded, xp.pad(leak, ((0, padding), (0, 0)))[:, None]], 1)
 
     def step(block: Array, paths: Entries) -> Entries:
         start = block * width
         rows = _finite(lax.dynamic_slice_in_dim(paths, start, width, 0))
         columns = _finite(lax.dynamic_slice_in_dim(paths, start, width, 1))
-        corner = _finite(_by_pivots(lax.dynamic_slice_in_dim(rows, start, width, 1)))
+        leaving = None if leak is None else _sum_from(start + width, rows)
+        corner = _finite(_by_pivots(lax.dynamic_slice_in_dim(rows, start, width, 1), leaving))
         return paths + matmul(columns, _finite(rows + matmul(corner, rows)))
 
     return lax.fori_loop(0, blocks, step, padded)[:size, :size]

@@ -34,6 +34,10 @@ def only(rows: Rows, allowed: Bool[np.ndarray, "*rows"]) -> Rows:
     return keeping(rows, np.repeat(allowed.ravel(), np.diff(rows.indptr)))
 
 
+def without_returns(graph: Graph) -> Graph:
+    return keeping(graph, row_numbers(graph) != graph.indices)
+
+
 def between_states(rows: Rows, allowed: Pairs | None = None) -> Graph:
     """The steps that some allowed action can take."""
     rows, n_states = rows.copy() if allowed is None else only(rows, allowed), rows.shape[1]

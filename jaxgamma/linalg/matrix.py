@@ -28,6 +28,11 @@ def size_floor(dtype: DTypeLike) -> float:
     return float(np.finfo(dtype).tiny / np.finfo(dtype).eps ** 2)
 
 
+def ordinary_horizon(dtype: DTypeLike) -> int:
+    """Up to this horizon, any solver keeps about ten digits in float64, and four in float32."""
+    return 2**17 if dtype == np.float64 else 2**11
+
+
 class Cause(enum.IntEnum):
     DIVERGENCE = 0
     UNSOLVED = 1
@@ -104,6 +109,11 @@ class Square(Product):
 
         `guess` is the series of a similar matrix, from which an iterative solve may start.
         """
+
+    def summed(self, b: Float[Array, "S B"]) -> tuple[Float[Array, "S B"], Bool[Array, "S B"]]:
+        """Σ Mᵗ b, and where it fails. Lanes only."""
+        found = self.series(b)
+        return found.total, found.failed
 
     def reaching(self, marked: Bool[Array, "S B"], dtype: DTypeLike) -> Bool[Array, "S B"]:
         """The states with a path to a marked one. It goes edge by edge, so nothing underflows."""

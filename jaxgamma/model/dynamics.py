@@ -2,15 +2,16 @@
 
 from typing import Any
 
+import jax
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.matrix import Matrix
-from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.model.transitions import form_of
 from jaxgamma.model.transitions.form import Listed
-from jaxgamma.runtime.backend import on_host, xp
+from jaxgamma.runtime.backend import on_host, stop_gradient, xp
 from jaxgamma.runtime.machine import require_memory
 
 
@@ -59,7 +60,7 @@ def _discount_of_each_jump(mdp: MDP) -> Array:
     There Γ is 0, so Γ·T would not change with T. The true K is rates/(α + q).
     """
     assert mdp._timing is not None
-    rows, (duration, discounted_duration, _) = require_rows(mdp, "from_rates"), mdp._timing
+    rows, (duration, discounted_duration, *_) = require_rows(mdp, "from_rates"), mdp._timing
     is_idle = has_no_jump(mdp) & (mdp.discount == 0) & (duration > 0)
     of_a_jump = rows.spread(discounted_duration / xp.where(is_idle, duration, 1))
     idle = xp.where(rows.returns(), 0, of_a_jump)
@@ -84,6 +85,7 @@ def undiscounted(mdp: MDP) -> Matrix:
 
 def require_rows(mdp: MDP, what: str) -> Listed:
     """The rows of transitions, which `what` cannot do without."""
+    require_model(mdp)
     rows = form_of(mdp.transition).rows
     if rows is None:
         raise InputError(f"{what} needs rows of transitions, and an Operator has none.")
@@ -95,9 +97,12 @@ def with_rows(mdp: MDP) -> MDP:
     if form_of(mdp.transition).rows is not None:
         return mdp
     require_memory("The rows of this Operator", 32 * mdp.reward.size * mdp.n_states)
-    transition, discount = undiscounted(mdp).in_full(), mdp.discount
-    discount = xp.broadcast_to(discount, transition.shape) if discount.ndim > 2 else discount
-    return unchecked(mdp, transition=transition, discount=discount)
+    transition = undiscounted(mdp).in_full()
+    discount, ends = jax.tree.map(
+        lambda x: xp.broadcast_to(x, transition.shape) if x.ndim > 2 else x,
+        (mdp.discount, mdp.ends),
+    )
+    return unchecked(mdp, transition=transition, discount=discount, ends=ends)
 
 
 def in_full(mdp: MDP) -> MDP:
@@ -105,17 +110,48 @@ def in_full(mdp: MDP) -> MDP:
     rows = form_of(mdp.transition).rows
     if rows is None or rows.complete:
         return mdp
-    transition, discount = rows.scatter(rows.probability), mdp.discount
-    if discount.ndim > 2:
-        discount = rows.scatter(discount * rows.probability)
-        discount = discount / xp.where(transition > 0, transition, 1)
-    return unchecked(mdp, _originals={}, transition=transition, discount=discount)
+    transition = rows.scatter(rows.probability)
+
+    def by_next_state(x: Array) -> Array:
+        if x.ndim == 2:
+            return x
+        return rows.scatter(x * rows.probability) / xp.where(transition > 0, transition, 1)
+
+    discount, ends = jax.tree.map(by_next_state, (mdp.discount, mdp.ends))
+    return unchecked(mdp, _originals={}, transition=transition, discount=discount, ends=ends)
 
 
 def with_constant_discount(mdp: MDP, gamma: Array | float) -> MDP:
-    """The ordinary MDP with the same T and R. Below γ = 1 it has no terminal state."""
+    """The ordinary MDP with the same T and R, in which no state or step ends the episode."""
     discount = xp.full_like(mdp.reward, gamma)
-    return unchecked(mdp, discount=discount, terminal=xp.zeros_like(mdp.terminal))
+    return unchecked(mdp, discount=discount, terminal=xp.zeros_like(mdp.terminal), ends=None)
+
+
+def leak(mdp: MDP) -> Float[Array, "S A"]:
+    """What each row of K lacks of 1, found without subtracting its sum. −inf where some Γ > 1."""
+    mdp = stop_gradient(mdp)
+    lacking, rows = (
+        xp.where(mdp.discount > 1, -xp.inf, 1 - mdp.discount),
+        form_of(mdp.transition).rows,
+    )
+    if lacking.ndim > 2 and rows is None:
+        mean = undiscounted(mdp).apply(xp.maximum(lacking[0, 0], 0))
+        lacking = xp.where(grows(mdp), -xp.inf, mean)
+    elif rows is not None and lacking.ndim > 2:
+        lacking = rows.total(xp.where(rows.probability > 0, rows.probability * lacking, 0))
+    if mdp._timing is not None:  # Its exact value counts, unless the discount has been changed.
+        agrees = xp.abs(mdp._timing.leak - lacking) <= 4 * xp.finfo(lacking.dtype).eps
+        lacking = xp.where(
+            agrees & (lacking > 0) & (mdp._timing.leak > 0), mdp._timing.leak, lacking
+        )
+    return xp.where(mdp.terminal[:, None], 1, lacking)
+
+
+def total_over_a_step(mdp: MDP, amounts: Float[Array, "S A F"]) -> Float[Array, "S A F"]:
+    """Costs or features as a step pays them. In continuous time, they are given as rates."""
+    if mdp._timing is None:
+        return amounts
+    return amounts * mdp._timing.discounted_duration[..., None]
 
 
 def step_discount(mdp: MDP, state: Array, action: Array, following: Array) -> Array:
@@ -152,6 +188,20 @@ def transition_rows(mdp: MDP) -> Any:
     steps = rows.listing()
     places = steps.state * mdp.n_actions + steps.action, steps.next_state
     return csr_array((steps.pick(rows.probability).astype(float), places), shape)
+
+
+def discounted_rows(mdp: MDP) -> Any:
+    """On the host, K as SciPy's rows `[S·A,S]`, with no zero and no repeat."""
+    from scipy.sparse import csr_array
+
+    mdp = with_rows(mdp)
+    rows = require_rows(mdp, "K")
+    steps = rows.listing()
+    entries = steps.pick(rows.probability) * steps.pick(mdp.discount) * ~mdp.terminal[steps.state]
+    places = steps.state * mdp.n_actions + steps.action, steps.next_state
+    found = csr_array((entries.astype(float), places), (mdp.reward.size, mdp.n_states))
+    found.eliminate_zeros()
+    return found
 
 
 def chain_rows(mdp: MDP, weights: np.ndarray) -> Any:

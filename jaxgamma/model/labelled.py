@@ -19,6 +19,7 @@ from jaxgamma.model.labels import (
     Numbering,
     check_names,
     count_axes,
+    from_polars,
     has_labels,
     in_order,
     labels_by_axis,
@@ -35,10 +36,11 @@ def without_labels(
     layouts: Mapping[str, str] | None = None,
     no_discount: float = 1.0,
 ) -> tuple[Any, ...]:
-    """Transition, reward, discount and available as `MDP` takes arrays, then states and actions.
+    """The arguments as `MDP` takes arrays, and then the states and the actions.
 
     Args:
-        arguments: Those four, in that order, by the names that messages should use.
+        arguments: The transition, reward, discount, available and perhaps ends, in that order, by
+            the names that messages should use.
         states: The names that the user gave, if any. Otherwise labels name the states.
         actions: The same for the actions.
         layouts: The layouts other than "SAT", for the arguments that have labels.
@@ -46,6 +48,7 @@ def without_labels(
     """
     if not any(map(has_labels, arguments.values())):
         return *arguments.values(), states, actions
+    arguments = {name: from_polars(x) for name, x in arguments.items()}
     layouts = dict.fromkeys(arguments, "SAT") | dict(layouts or {})
     first, transition = next(iter(arguments.items()))
     if has_labels(transition):
@@ -148,7 +151,8 @@ def _completed(
 
     `given` marks the entries of the transition that the user gave.
     """
-    (first, transition), (second, reward), (third, discount), (_, available) = arguments.items()
+    (first, transition), (second, reward), (third, discount), *_ = arguments.items()
+    available = arguments["available"]
     has_row: Any = given.any(-1)
     ends = ~has_row.any(-1)
     for *_, s in np.argwhere(ends & ~given.any((-3, -2)))[:1]:
@@ -176,12 +180,13 @@ def _completed(
                 f"{first} has no row for it. Give it a row, or no reward."
             )
     reward, discount = complete(second, reward, 0.0), complete(third, discount, no_discount)
+    rest = [x if x is None else complete("ends", x, 0) for x in list(arguments.values())[4:]]
     if has_row.all():
-        return [transition, reward, discount, available]
+        return [transition, reward, discount, available, *rest]
     stays = ends[..., None] & (np.arange(has_row.shape[-1]) == 0)
     if ends.any():
         names = [states.names[s] for s in np.unique(np.nonzero(ends)[-1])]
         warnings.warn(f"{first}: {notice_of_terminal_states(names)}", stacklevel=4)
     returns = stays[..., None] & np.eye(states.count, dtype=bool)[:, None]
     mask = has_row if available is None else has_row & (as_array("available", available) != 0)
-    return [transition + returns, reward, discount, mask | stays]
+    return [transition + returns, reward, discount, mask | stays, *rest]

@@ -1,4 +1,4 @@
-"""Matches names, and the labels of pandas objects, with a model's states and actions."""
+"""Matches names, and the labels of data frames, with a model's states and actions."""
 
 import collections
 import difflib
@@ -18,6 +18,7 @@ Names = tuple[str, ...] | None
 
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 _LISTED = 8
+_UNLABELLED = "(no labels)"  # The name of a pandas axis that is matched by position.
 
 
 def labels(names: Names, count: int) -> tuple[str, ...]:
@@ -114,11 +115,39 @@ def is_pandas(x: Any) -> bool:
     return hasattr(x, "iloc")
 
 
+def _is_polars_frame(x: Any) -> bool:
+    return "polars" in sys.modules and isinstance(x, sys.modules["polars"].DataFrame)
+
+
 def has_labels(x: Any) -> bool:
-    """Whether `x` is a Series or a data frame of pandas, or a list with one in it."""
-    if "pandas" not in sys.modules:
+    """Whether `x` is a pandas Series or a data frame, or a list with one in it."""
+    if "pandas" not in sys.modules and "polars" not in sys.modules:
         return False
-    return any(map(has_labels, x)) if isinstance(x, list | tuple) else is_pandas(x)
+    if isinstance(x, list | tuple):
+        return any(map(has_labels, x))
+    return is_pandas(x) or _is_polars_frame(x)
+
+
+def from_polars(x: Any) -> Any:
+    """A frame of Polars as pandas would hold it. Anything else is returned as it is.
+
+    The columns of text label the rows. If they leave one column, the result is a Series.
+    """
+    if not _is_polars_frame(x):
+        return x
+    try:
+        import pandas
+    except ImportError:
+        raise InputError(
+            "Matching a Polars frame by its labels needs pandas, from the extra tables. To match "
+            "by position, pass frame.to_numpy()."
+        ) from None
+    rows = pandas.RangeIndex(len(x), name=_UNLABELLED)
+    frame = pandas.DataFrame({column.name: column.to_numpy() for column in x}, rows)
+    if x.columns == [f"column_{i}" for i in range(x.width)]:  # These are the titles by default.
+        frame.columns = pandas.RangeIndex(x.width, name=_UNLABELLED)
+    text = [title for title in frame.columns[:-1] if frame[title].dtype.kind == "O"]
+    return frame.set_index(text).squeeze("columns") if text else frame
 
 
 def _levels(x: Any) -> list[Any]:
@@ -129,13 +158,14 @@ def _levels(x: Any) -> list[Any]:
 def count_axes(x: Any) -> int:
     if isinstance(x, list | tuple) and x:
         return 1 + count_axes(x[0])
-    return len(_levels(x)) if is_pandas(x) else np.ndim(x)
+    return len(_levels(x)) if is_pandas(x := from_polars(x)) else np.ndim(x)
 
 
 def labels_by_axis(x: Any, first: int = 0) -> Iterator[tuple[int, Sequence[Any] | int]]:
     """The distinct labels along each axis of `x`, or the length of an axis that has none."""
-    if is_pandas(x):
-        yield from enumerate((level.unique().tolist() for level in _levels(x)), first)
+    if is_pandas(x := from_polars(x)):
+        for axis, level in enumerate(_levels(x), first):
+            yield axis, len(level) if level.name == _UNLABELLED else level.unique().tolist()
     elif has_labels(x):
         yield first, len(x)
         for item in x:
@@ -161,7 +191,7 @@ def in_order(
     if not has_labels(x):
         array = as_array(argument, x)
         return array, np.ones(array.shape, bool)
-    if not is_pandas(x):
+    if not is_pandas(x := from_polars(x)):
         items, given = zip(*(in_order(argument, item, axes, fill) for item in x), strict=True)
         return as_array(argument, list(items)), np.array(given)
     levels = _levels(x)
@@ -191,7 +221,7 @@ def in_order(
 def _place(argument: str, level: Any, axis: Axis | None, flat: bool) -> tuple[np.ndarray, int]:
     """Where each of the labels goes, and the length of the axis."""
     codes, distinct = level.factorize(use_na_sentinel=False)
-    if axis is None:
+    if axis is None or level.name == _UNLABELLED:
         return (np.arange(len(level)), len(level)) if flat else (codes, len(distinct))
     numbering = axis.numbering
     positions = numbering.positions(distinct, argument)

@@ -14,15 +14,21 @@ from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import is_scipy_sparse, view_as_array
 from jaxgamma.model.labelled import without_labels
 from jaxgamma.model.labels import check_names, count_axes, has_labels, labels
-from jaxgamma.model.replacement import UNKNOWN, carry_over, originals_of, rederived
+from jaxgamma.model.replacement import (
+    UNKNOWN,
+    carry_over,
+    discount_if_going_on,
+    originals_of,
+    rederived,
+)
 from jaxgamma.model.transitions import form_of
 from jaxgamma.model.validation import check_arguments, explain, normalise
 from jaxgamma.runtime.backend import cast, host, snapshot, xp
 from jaxgamma.runtime.dispatch import is_cheap_to_read, to_device, to_host
 from jaxgamma.text import counted, html_table
 
-_ARRAYS = ("transition", "reward", "discount", "available", "terminal")
-_CHILDREN = (*_ARRAYS, "_originals", "_timing")
+_ARGUMENTS = ("transition", "reward", "discount", "available", "ends")
+_CHILDREN = (*_ARGUMENTS[:4], "terminal", "ends", "_originals", "_timing")
 _SHOWN_STATES = 12
 
 
@@ -35,6 +41,10 @@ class Timing(NamedTuple):
     """1/(α + q)."""
     undiscounted_reward: Float[Array, "... S A"]
     """r/q."""
+    leak: Float[Array, "... S A"]
+    """1 − Γ as α/(α + q), which keeps the digits that Γ rounds away when q is far above α."""
+    is_mixture: Float[Array, "... S A"]
+    """1 where the step's rate is drawn from several, so that its time is not exponential."""
 
     def paying(self, reward: Float[Array, "... S A"]) -> "Timing":
         """For another R, which like the old one is earned at a steady rate during the step."""
@@ -44,7 +54,11 @@ class Timing(NamedTuple):
 
     def mixed(self, weights: Float[Array, "S A"]) -> "Timing":
         """For the chain that those action probabilities make."""
-        return jax.tree.map(lambda x: (weights * x).sum(1, keepdims=True), self)
+        mean = jax.tree.map(lambda x: (weights * x).sum(1, keepdims=True), self)
+        rounding = (weights.shape[1] + 8) * xp.finfo(weights.dtype).eps * mean.duration
+        differs = (xp.abs(self.duration - mean.duration) > rounding) | (self.is_mixture > 0)
+        is_mixture = (differs & (weights > 0)).any(1, keepdims=True)
+        return mean._replace(is_mixture=is_mixture.astype(weights.dtype))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -55,9 +69,10 @@ class MDP:
     The utility of a policy solves u(s) = R(s,a) + Σ Γ(s,a,s')·T(s,a,s')·u(s'), where a is the
     action that the policy takes in s, and the sum is over the next states s'.
 
-    A pandas Series or data frame is matched by its labels. If you give no names, the labels also
-    name the states and actions. A frame of transitions has a row for each state and action, and a
-    column for each next state. A state that has a column but no row is terminal.
+    A pandas Series, or a data frame of pandas or Polars, is matched by its labels. If you give no
+    names, the labels also name the states and actions. A frame of transitions has a row for each
+    state and action, and a column for each next state. A state that has a column but no row is
+    terminal.
 
     Args:
         transition: The probabilities T, as an array `[...,S,A,S]`. Its leading axes are the batch
@@ -72,6 +87,9 @@ class MDP:
         available: Booleans `[...,S,A]`. The rows of unavailable actions may hold anything.
         states: Names for the states.
         actions: Names for the actions.
+        ends: Booleans that mark the steps that end the episode, in any shape that `discount` may
+            have. Such a step pays its reward, and its discount is 0. The process then stays in the
+            state that it entered, and earns nothing. A number is the probability of ending.
 
     Raises:
         ValueError: For a wrong shape or a bad value. The message names the place. Under `jit`, a
@@ -94,7 +112,9 @@ class MDP:
     states: tuple[str, ...] | None
     actions: tuple[str, ...] | None
     _originals: dict[str, Array]
-    """The arguments by next state from which `reward` and `discount` were derived, if any."""
+    """The arguments by next state from which the stored fields were derived, if any."""
+    ends: Float[Array, "... S A"] | Float[Array, "... S A S"] | None = None
+    """The probability that each step ends the episode, which `discount` allows for; or None."""
     _timing: Timing | None = None
     """Only a model in continuous time has it."""
 
@@ -107,25 +127,29 @@ class MDP:
         *,
         states: Iterable[Any] | None = None,
         actions: Iterable[Any] | None = None,
+        ends: Any = None,
     ) -> None:
-        arguments = dict(zip(_ARRAYS, (transition, reward, discount, available), strict=False))
-        transition, reward, discount, available, states, actions = without_labels(
-            arguments, states, actions
+        arguments = zip(_ARGUMENTS, (transition, reward, discount, available, ends), strict=True)
+        transition, reward, discount, available, ends, states, actions = without_labels(
+            dict(arguments), states, actions
         )
         form = form_of(transition)
         reward, discount = form.accepted("reward", reward), form.accepted("discount", discount)
-        checked = form.stand_in(reward, discount)
-        given = check_arguments(checked.rows, reward, checked.discount, available)
+        ends = None if ends is None else form.accepted("ends", ends)
+        checked = form.stand_in(reward, discount, ends)
+        given = check_arguments(checked.rows, reward, checked.discount, available, checked.ends)
         n_states, n_actions = given.available.shape[-2:]
         names = check_names("states", states, n_states), check_names("actions", actions, n_actions)
         with host(concrete := is_cheap_to_read(given)):
             given = to_host(given) if concrete else snapshot(given)
-            (rows, mean_reward, stored_discount, *masks), valid = normalise(given)
+            (rows, mean_reward, discount, *masks, ends), valid = normalise(given)
             if not isinstance(valid, jax.core.Tracer) and not np.all(valid):
                 raise InputError(explain(given, *names))
-            rows, stored_discount = checked.stored(rows, stored_discount)
-            originals = originals_of(given, reward, checked.discount)
-        arrays = rows, mean_reward, stored_discount, *masks, originals, None
+            rows, discount, ends = checked.stored(rows, discount, ends)
+            originals = originals_of(
+                given, reward=reward, discount=checked.discount, ends=checked.ends
+            )
+        arrays = rows, mean_reward, discount, *masks, ends, originals, None
         self._set(names, to_device(arrays, like=(checked.rows,)) if concrete else arrays)
 
     def _set(self, names: tuple[Any, Any], arrays: Iterable[Any]) -> None:
@@ -158,8 +182,16 @@ class MDP:
 
         The copy is checked again. A reward that was given by next state is averaged over the new
         transitions. If those need a reward that the model was never given, you must pass `reward`
-        too. A model in continuous time keeps the durations of its steps.
+        too. The steps that end an episode keep their discount of 0. To change which steps those
+        are, pass both `ends` and `discount`.
+
+        In continuous time, `reward` and `discount` are those of one jump, as the model's fields
+        are, and the jumps keep their durations. To change a rate, call `from_rates` again.
         """
+        if self.ends is not None and "ends" in fields and "discount" not in fields:
+            raise InputError(
+                "The steps that ended the episode have no discount. Give discount too."
+            )
         new = self._rebuilt(self._without_labels(fields))
         if self._timing is None or new.reward.shape[-2:] != self.reward.shape[-2:]:
             return new
@@ -168,17 +200,18 @@ class MDP:
 
     def _without_labels(self, fields: dict[str, Any]) -> dict[str, Any]:
         """The new arguments as arrays, in this model's order of states and actions."""
-        if not any(has_labels(fields.get(name)) for name in _ARRAYS):
+        if not any(has_labels(fields.get(name)) for name in _ARGUMENTS):
             return fields
-        order = (*_ARRAYS[:4], "states", "actions")
+        order = (*_ARGUMENTS, "states", "actions")
         *arrays, states, actions = (fields.get(name, getattr(self, name)) for name in order)
         arguments = dict(zip(order, arrays, strict=False))
         found = zip(order, without_labels(arguments, states, actions), strict=True)
         return {name: x for name, x in found if name in fields or x is not getattr(self, name)}
 
     def _rebuilt(self, fields: dict[str, Any]) -> "MDP":
-        kept = ("transition", "reward", "discount", "available", "states", "actions")
-        arguments = {name: getattr(self, name) for name in kept}
+        arguments = {name: getattr(self, name) for name in (*_ARGUMENTS, "states", "actions")}
+        if "discount" not in fields:
+            arguments["discount"] = discount_if_going_on(self)
         if "transition" in fields or "available" in fields:
             arguments |= rederived(self, fields)
         new = type(self)(**arguments | fields)
@@ -231,7 +264,9 @@ class MDP:
         batch = f"batch {self.batch_shape}, " if self.batch_shape else ""
         size = f"{counted(self.n_states, 'state')}, {counted(self.n_actions, 'action')}"
         text = f"MDP({batch}{size}, {self.reward.dtype}"
-        if isinstance(self.discount, jax.core.Tracer) or self.discount.size == 0:
+        # The gradient of a model has no booleans for its available actions.
+        is_known = not isinstance(self.discount, jax.core.Tracer) and self.available.dtype == bool
+        if not is_known or self.discount.size == 0:
             return text + ")"
         used = np.asarray(self.discount)
         if used.shape[: self.available.ndim] == self.available.shape:
@@ -243,7 +278,8 @@ class MDP:
 
     def _repr_html_(self) -> str | None:
         """Jupyter shows a small model in full."""
-        whole = not self.batch_shape and form_of(self.transition).rows is not None
+        whole = not self.batch_shape and self.available.dtype == bool
+        whole = whole and form_of(self.transition).rows is not None
         if not whole or self.n_states > _SHOWN_STATES or self.reward.size > 4 * _SHOWN_STATES:
             return None
         return html_table(model_rows(self), repr(self))
@@ -255,6 +291,13 @@ def unchecked(mdp: MDP, **arrays: Any) -> MDP:
     arrays = {"_originals": originals} | arrays
     swapped = (arrays.get(name, getattr(mdp, name)) for name in _CHILDREN)
     return MDP.tree_unflatten((mdp.states, mdp.actions), swapped)
+
+
+def require_model(mdp: Any) -> None:
+    if not isinstance(mdp, MDP):
+        is_list = isinstance(mdp, list | tuple) and any(isinstance(x, MDP) for x in mdp)
+        advice = " To make one batch of several models, call stack(models)." * is_list
+        raise InputError(f"The model must be an MDP, not {type(mdp).__name__}.{advice}")
 
 
 def remembering(mdp: MDP, reward: Any) -> MDP:
@@ -281,7 +324,7 @@ def markov_chain(
 ) -> MDP:
     """A Markov chain, as a model with one action.
 
-    The arguments are checked as for `MDP`, and pandas objects are matched by their labels. A data
+    The arguments are checked as for `MDP`, and data frames are matched by their labels. A data
     frame of transitions has a row for each state and a column for each next state.
 
     Args:

@@ -10,8 +10,9 @@ import numpy as np
 from jaxgamma.errors import InputError
 from jaxgamma.model.dynamics import require_rows
 from jaxgamma.model.labels import check_names, count_axes, labels
-from jaxgamma.model.mdp import MDP, timed
+from jaxgamma.model.mdp import MDP, timed, unchecked
 from jaxgamma.model.naming import by_labels
+from jaxgamma.model.replacement import discount_if_going_on
 
 
 def with_memory(
@@ -33,8 +34,9 @@ def with_memory(
         update: The next memory, as integers `[M,S,A,S]`. Trailing axes may be left out, and axes of
             length 1 are broadcast. So `[M,1,1,S]` depends only on the memory and the next state.
         reward: A number, `[M]`, `[M,S]`, `[M,S,A]` or `[M,S,A,S]`. The default is the reward of the
-            environment.
+            environment. In continuous time, it is the reward of one jump, and not a rate.
         discount: It has the same shapes as `reward`. The default is the environment's discount.
+            The steps that end the environment's episode still do.
         memories: Names for the memories.
 
     Raises:
@@ -70,6 +72,8 @@ def with_memory(
         """`[M]` arrays by entry, or `[M,S,A,1]` if the next state does not matter."""
         if given is None:
             x = getattr(environment, name)
+            if name == "discount" and environment.ends is not None:
+                x = discount_if_going_on(unchecked(environment, _originals={}))
             return jnp.repeat((x if x.ndim == 3 else x[..., None])[None], n_memories, 0)
         x = as_numbers(name, given)
         if x.ndim > 4 or any(n not in (1, m) for n, m in zip(x.shape, full, strict=False)):
@@ -99,6 +103,7 @@ def with_memory(
         jnp.tile(environment.available, (n_memories, 1)),
         states=states,
         actions=environment.actions,
+        ends=None if environment.ends is None else stacked(by_outcome("ends", None)),
     )
     if environment._timing is None:
         return internal

@@ -9,7 +9,15 @@ import numpy as np
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import as_array
-from jaxgamma.model.labels import Axis, Numbering, has_labels, in_order, is_pandas, labels
+from jaxgamma.model.labels import (
+    Axis,
+    Numbering,
+    from_polars,
+    has_labels,
+    in_order,
+    is_pandas,
+    labels,
+)
 from jaxgamma.model.mdp import MDP
 
 _OMITTED = -1
@@ -60,7 +68,7 @@ def by_state(mdp: MDP, x: Any, argument: str, absent: float | None = None) -> An
     return 1.0 * as_array(argument, entries)
 
 
-def _with_names(x: Any) -> np.ndarray | None:
+def with_names(x: Any) -> np.ndarray | None:
     """An array of objects, if `x` has text in it."""
     if isinstance(x, np.ndarray):
         return x.astype(object) if x.dtype.kind in "OUT" else None
@@ -69,7 +77,7 @@ def _with_names(x: Any) -> np.ndarray | None:
 
 
 def has_names(x: Any) -> bool:
-    return _with_names(x) is not None
+    return with_names(x) is not None
 
 
 def numbered_policy(mdp: MDP, policy: Any, argument: str) -> Any:
@@ -78,11 +86,12 @@ def numbered_policy(mdp: MDP, policy: Any, argument: str) -> Any:
     It may be one action for all states, a list of actions, or a mapping from states to actions or
     to their probabilities. A state with nothing to choose may be left out.
     """
+    policy = from_polars(policy)
     is_series = is_pandas(policy) and policy.ndim == policy.index.nlevels == 1
     if has_labels(policy) and not is_series:
         return _labelled_policy(mdp, policy, argument)
     keyed = _keyed(mdp, policy, argument)
-    named = _with_names(policy) if keyed is None else None
+    named = with_names(policy) if keyed is None else None
     if keyed is None and named is None:
         return as_array(argument, policy)
     reader = _PolicyReader(mdp, argument)
@@ -150,9 +159,9 @@ def _forced_actions(mdp: MDP) -> Any:
 
 def numbered_states(mdp: MDP, start: Any) -> Any:
     """An array, in which names have become states, and a mapping from states a distribution."""
-    states = states_of(mdp)
+    states, start = states_of(mdp), from_polars(start)
     by_label = isinstance(start, Mapping) or (is_pandas(start) and start.ndim == 2)
-    if not by_label and (named := _with_names(start)) is not None:
+    if not by_label and (named := with_names(start)) is not None:
         return np.vectorize(lambda key: states.position(key, "start"), otypes=[int])(named)
     numbers = by_state(mdp, start, "start", absent=0.0)
     is_integer = jnp.issubdtype(numbers.dtype, jnp.integer) and numbers.size > 0
@@ -170,7 +179,7 @@ def is_one_hot(mdp: MDP, x: Any) -> bool:
 def numbered(numbering: Numbering, x: Any) -> Any:
     """States or actions, given by name or by number, as a signed integer array."""
     kind, x = numbering.kind, x.to_numpy() if is_pandas(x) else x
-    if (named := _with_names(x)) is not None:
+    if (named := with_names(x)) is not None:
         return np.vectorize(lambda key: numbering.position(key, kind), otypes=[int])(named)
     numbers = as_array(kind, x)
     if not jnp.issubdtype(numbers.dtype, jnp.integer):

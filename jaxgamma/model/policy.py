@@ -9,19 +9,21 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.lanes import choose
+from jaxgamma.linalg.leaky import Leaky
 from jaxgamma.linalg.matrix import Matrix
 from jaxgamma.model.dynamics import (
     discounted,
     has_no_jump,
     is_continuous,
     is_valid,
+    leak,
     with_constant_discount,
 )
 from jaxgamma.model.labels import labels
-from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.model.naming import numbered_policy
 from jaxgamma.model.validation import divisor, flushed, non_negative, sums_to_one
-from jaxgamma.runtime.backend import broadcast, cast, known_value, xp
+from jaxgamma.runtime.backend import broadcast, cast, known_value, stop_gradient, xp
 
 Policy = Int[Array, "... S"] | Float[Array, "... S A"]
 
@@ -38,6 +40,17 @@ class Chain(NamedTuple):
         return self._replace(matrix=self.matrix.for_solving())
 
 
+class LeakyChain(NamedTuple):
+    """A `Chain` whose infinite sums keep their digits."""
+
+    matrix: Leaky
+    reward: Float[Array, "S *B"]
+    impossible: Bool[Array, "S *B"]
+
+    def for_solving(self) -> "LeakyChain":
+        return self._replace(matrix=self.matrix.for_solving())
+
+
 def is_deterministic(policy: Any) -> bool:
     return not jnp.issubdtype(policy.dtype, jnp.floating)
 
@@ -49,6 +62,7 @@ def check_policy(
 
     `steps` axes come before S, and `hint` follows a complaint about the shape.
     """
+    require_model(mdp)
     if policy is None:
         if mdp.n_actions > 1:
             raise InputError(f"This model has {mdp.n_actions} actions, so a {name} is needed.")
@@ -110,6 +124,17 @@ def follow(mdp: MDP, policy: Policy) -> Chain:
         return Chain(discounted(mdp).take(action), choose(reward, action), ~possible)
     weights, possible = _checked(mdp, policy, valid)
     return Chain(discounted(mdp).mix(weights), (weights * reward).sum(1), ~possible)
+
+
+def follow_for_ever(mdp: MDP, policy: Policy) -> LeakyChain:
+    """As `follow`, for a sum over all the steps to come."""
+    (matrix, reward, impossible), lacking = follow(mdp, policy), leak(mdp)
+    if is_deterministic(policy):
+        lacking = choose(lacking, policy)
+    else:
+        weights = stop_gradient(probabilities(mdp, policy))
+        lacking = xp.where(weights > 0, weights * lacking, 0).sum(1)
+    return LeakyChain(Leaky(matrix, xp.where(impossible, 1, lacking)), reward, impossible)
 
 
 def probabilities(mdp: MDP, policy: Policy) -> Float[Array, "S A"]:

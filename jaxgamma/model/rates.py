@@ -22,8 +22,16 @@ from jaxgamma.model.validation import (
     describe,
     first_fault,
 )
-from jaxgamma.runtime.backend import host, snapshot, stop_gradient, xp
+from jaxgamma.runtime.backend import certainly, host, snapshot, stop_gradient, xp
 from jaxgamma.runtime.dispatch import is_cheap_to_read, to_host
+
+_MOST_DECIMALS = 7
+_MOST_SLACK = 0.02  # A diagonal entry that misses by more than this share is not merely rounded.
+_UNBALANCED = (
+    "has a negative diagonal entry, as a generator does, but sums to {} and not to 0. If the "
+    "columns of this matrix sum to 0, transpose it. If the process can leave the listed states, "
+    "add a state for it to enter, or add that rate to discount_rate."
+)
 
 
 def from_rates(
@@ -43,11 +51,14 @@ def from_rates(
 
     The model remembers how long each step lasts. So `stationary` gives shares of time,
     `solve_average` gives a gain for each unit of time, and `distribution(..., times=)` gives the
-    distribution at real times. Pandas objects are matched by their labels.
+    distribution at real times. The costs of `solve_constrained` and the features of `successor`
+    are rates, as `reward_rate` is. Everything else counts jumps. Data frames are matched by their
+    labels.
 
     Args:
-        rates: The rates of the jumps, `[...,S,A,S]`, or `[S,S]` if there is one action. The
-            diagonal is ignored, so you may pass a generator. For a large model, give `Successors`
+        rates: The rates of the jumps, `[...,S,A,S]`, or `[S,S]` if there is one action. A jump
+            from a state to itself changes nothing. You may also pass a generator, in which each
+            row sums to 0 within the rounding of its digits. For a large model, give `Successors`
             or a SciPy matrix `[S·A,S]`.
         reward_rate: The reward for each unit of time. It is a number, or has the batch axes
             followed by `[S]` or `[S,A]`. For a sum that is paid at a jump, add the sum times the
@@ -84,7 +95,7 @@ def from_rates(
     if rows is None:
         raise InputError("rates must list their next states, which an Operator does not.")
     try:
-        given = check_arguments(rows, reward_rate, discount_rate, available, "_rate")
+        given = check_arguments(rows, reward_rate, discount_rate, available, suffix="_rate")
     except InputError as error:
         raise InputError(str(error).replace("transition", "rates")) from None
     if given.reward.shape[-1] > 1 or given.discount.shape[-1] > 1:
@@ -115,6 +126,8 @@ class _Jumps(NamedTuple):
     reward_rate: Float[Array, "... S A"]
     alpha: Float[Array, "... S A"]
     available: Bool[Array, "... S A"]
+    imbalance: Float[Array, "... S A"]
+    """The sum of a row that has a negative diagonal entry, unless rounding explains it; or 0."""
 
     @classmethod
     def of(cls, given: Arguments) -> "_Jumps":
@@ -133,7 +146,16 @@ class _Jumps(NamedTuple):
         rates = rates + returns * rows.spread(idle / rows.total(returns))
         # With α > 0, Γ is 0 there. With α = 0 it must be 1, so the return counts as a jump.
         counted = leaving + xp.where(positive, 0, idle)
-        return cls(rows, rates, leaving + idle, counted, reward, alpha, available)
+        return cls(
+            rows,
+            rates,
+            leaving + idle,
+            counted,
+            reward,
+            alpha,
+            available,
+            _imbalance(rows, leaving),
+        )
 
     def has_speed(self) -> Array:
         return (self.alpha + self.q > 0) & (self.alpha < xp.inf)
@@ -148,6 +170,7 @@ class _Jumps(NamedTuple):
         lost = self.available & (self.alpha != 0) & (self.discount() == 1)
         return [
             Fault(wrong, "rates", self.rates, "is {}. A rate is finite and not negative."),
+            Fault(self.available & (self.imbalance != 0), "rates", self.imbalance, _UNBALANCED),
             Fault(unpaid, "reward_rate", self.reward_rate, "is {}, not a finite number."),
             Fault(
                 stopped,
@@ -178,8 +201,31 @@ class _Jumps(NamedTuple):
     def timing(self) -> Timing:
         """Its reward is left for `timed` to fill in."""
         duration = xp.where(self.available, 1 / xp.where(self.total > 0, self.total, 1), 0)
-        return Timing(duration, xp.where(self.available, 1 / self.speed(), 0), 0 * duration)
+        discounted = xp.where(self.available, 1 / self.speed(), 0)
+        leak = xp.where(self.available & self.has_speed(), self.alpha, 0) / self.speed()
+        return Timing(duration, discounted, 0 * duration, leak, 0 * duration)
 
 
 def _is_rate(x: Array) -> Array:
     return (x >= 0) & (x < xp.inf)
+
+
+def _imbalance(rows: Listed, leaving: Array) -> Float[Array, "... S A"]:
+    rates, leaving = stop_gradient((rows.probability, leaving))
+    diagonal = rows.total(xp.where(rows.returns(), rates, 0))
+    excess = xp.where(diagonal < 0, leaving + diagonal, 0)
+    # A generator may have been computed in float32, whatever its dtype is now.
+    allowed = max(5e-7, 100 * float(xp.finfo(rates.dtype).eps)) * leaving
+    if not certainly(lambda: (xp.abs(excess) <= allowed).all()):
+        allowed += xp.minimum(rows.total(_half_of_the_last_digit(rates)), _MOST_SLACK * leaving)
+    return xp.where(xp.abs(excess) <= allowed, 0, excess)
+
+
+def _half_of_the_last_digit(x: Array) -> Array:
+    """What rounding to its decimal places may have changed. A whole number counts as exact."""
+    half = xp.zeros_like(x)
+    for places in reversed(range(_MOST_DECIMALS + 1)):
+        shifted = xp.abs(x) * 10.0**places
+        is_whole = xp.abs(shifted - xp.round(shifted)) <= 4 * xp.finfo(x.dtype).eps * shifted
+        half = xp.where(is_whole, 0.5 / 10**places if places else 0, half)
+    return half

@@ -32,6 +32,8 @@ class Model(Protocol):
     @property
     def available(self) -> Array: ...
     @property
+    def ends(self) -> Array | None: ...
+    @property
     def states(self) -> Names: ...
     @property
     def actions(self) -> Names: ...
@@ -39,7 +41,7 @@ class Model(Protocol):
     def _originals(self) -> dict[str, Array]: ...
 
 
-def originals_of(given: Arguments, reward: Any, discount: Any) -> dict[str, Array]:
+def originals_of(given: Arguments, **arguments: Any) -> dict[str, Array]:
     """The arguments by next state that the stored fields cannot give back.
 
     A reward is stored as its mean. With `Successors`, a vector over tomorrow's states is stored as
@@ -49,18 +51,33 @@ def originals_of(given: Arguments, reward: Any, discount: Any) -> dict[str, Arra
     originals = {}
     if given.reward.shape[-1] > 1:
         originals["reward"] = xp.where(given.rows.spread(given.available), given.reward, -xp.inf)
-    for name, x in {"reward": reward, "discount": discount}.items():
-        shape = view_as_array(name, x).shape[len(batch) :]
+    for name, x in arguments.items():
+        shape = () if x is None else view_as_array(name, x).shape[len(batch) :]
         if not given.rows.complete and n_states > 1 and shape == (1, 1, n_states):
             originals[name] = xp.broadcast_to(xp.array(x, given.reward.dtype), (*batch, *shape))
     return originals
+
+
+def discount_if_going_on(mdp: Model) -> Array:
+    """The constructor's `discount`, before `ends` took its share. It is 0 for a certain end."""
+    if mdp.ends is None:
+        return mdp.discount
+    if "discount" in mdp._originals:
+        return mdp._originals["discount"]
+    ends, rows = mdp.ends, form_of(mdp.transition).rows
+    ends = rows.spread(ends) if rows and ends.ndim < mdp.discount.ndim else ends
+    arrays = mdp.discount, ends
+    with host(concrete := is_cheap_to_read(arrays)):
+        discount, ends = to_host(arrays) if concrete else arrays
+        return discount / xp.where(ends < 1, 1 - ends, 1)
 
 
 def rederived(mdp: Model, fields: dict[str, Any]) -> dict[str, Any]:
     """The kept arguments that must be derived anew, given a new `transition` or `available`."""
     form, kept = form_of(fields.get("transition", mdp.transition)), {}
     if "transition" in fields:
-        by_outcome = {"discount": mdp.discount} if mdp.discount.ndim > mdp.reward.ndim else {}
+        stored: dict[str, Any] = {"discount": discount_if_going_on(mdp), "ends": mdp.ends}
+        by_outcome = {name: x for name, x in stored.items() if np.ndim(x) > mdp.reward.ndim}
         for name, x in (by_outcome | mdp._originals).items():
             if name not in fields:
                 kept[name] = carry_over(name, x, form_of(mdp.transition), form)

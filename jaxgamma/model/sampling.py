@@ -23,7 +23,7 @@ from jaxgamma.model.mdp import MDP
 from jaxgamma.runtime.backend import broadcast, cast, default_platform, on_host, xp
 from jaxgamma.runtime.chunks import in_chunks
 from jaxgamma.runtime.dispatch import compiled, is_cheap_to_read, with_options
-from jaxgamma.runtime.random_numbers import normal, uniform
+from jaxgamma.runtime.random_numbers import normal, repeatable, uniform
 from jaxgamma.runtime.routes import FEW, tile_width
 
 FAMILIES = ("dense", "sparse", "deterministic", "absorbing", "ties")
@@ -40,11 +40,11 @@ def simplex(
     key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike, support: Any = True
 ) -> Array:
     """Uniform on the simplex: normalised exponentials, far faster than `jax.random.dirichlet`."""
-    return _normalised(uniform(key, shape, jnp.float32), support, dtype)
+    return _normalised(uniform(key, shape, dtype), support)
 
 
-def _normalised(uniforms: Array, support: Any, dtype: DTypeLike) -> Array:
-    weights = xp.where(support, -xp.log(uniforms), 0).astype(dtype)
+def _normalised(uniforms: Array, support: Any) -> Array:
+    weights = xp.where(support, -xp.log(uniforms), 0)
     return weights / weights.sum(-1, keepdims=True)
 
 
@@ -61,12 +61,12 @@ def draw(
     key: PRNGKeyArray, n_states: int, n_actions: int, family: Array | int, dtype: DTypeLike
 ) -> Drawn:
     """One model of the family with that number."""
-    keys, pairs = jax.random.split(key, 3), (n_states, n_actions)
+    keys, pairs = jax.random.split(repeatable(key), 3), (n_states, n_actions)
     return shape_family(
         family,
         uniform(keys[0], (3, *pairs), dtype),
         normal(keys[1], (n_states, n_actions + 1), dtype),
-        uniform(keys[2], (*pairs, n_states), jnp.float32),
+        uniform(keys[2], (*pairs, n_states), dtype),
     )
 
 
@@ -93,7 +93,7 @@ def shape_family(
     is_first = (np.arange(n_states) == 0)[:, None]
     support = xp.where((among("absorbing") & is_first)[..., None], targets == 0, support)
     reward = xp.where(among("ties"), xp.round(noise[..., 1:]), noise[..., 1:])
-    drawn = _normalised(by_step, support, noise.dtype), reward, 0.5 + 0.49 * level
+    drawn = _normalised(by_step, support), reward, 0.5 + 0.49 * level
     axis = noise.ndim - 1  # Of the actions.
 
     # Actions come in identical pairs among ties, and are all alike in an absorbing state.
@@ -186,7 +186,7 @@ def _instance(
     sizes: tuple[int, int],
     dtype: DTypeLike,
 ) -> tuple[Array, Array, Array]:
-    key = jax.random.fold_in(key, index)
+    key = jax.random.fold_in(repeatable(key), index)
     transition, reward, contraction, log_weights = draw(key, *sizes, family, dtype)
     contraction = contraction if radius is None else radius
     return transition, reward, planted_discount(contraction, jnp.exp(log_weights), transition)

@@ -34,10 +34,11 @@ class Arguments(NamedTuple):
     reward: Float[Array, "... S A #J"]
     discount: Float[Array, "... S A #J"]
     available: Bool[Array, "... S A"]
+    ends: Float[Array, "... S A #J"] | None
 
 
 def check_arguments(
-    rows: Listed, reward: Any, discount: Any, available: Any, suffix: str = ""
+    rows: Listed, reward: Any, discount: Any, available: Any, ends: Any = None, suffix: str = ""
 ) -> Arguments:
     """Check shapes, and broadcast. In a message, `suffix` follows "reward" and "discount"."""
     shape, dtype = rows.checked_shape(), working_dtype(rows.probability, reward, discount)
@@ -49,11 +50,14 @@ def check_arguments(
     ):
         raise InputError(f"available must hold booleans, not {mask.dtype}.")
     batches = [shape[:-3], rewards.shape[:-3], discounts.shape[:-3], mask.shape[:-2]]
+    if ends is not None:
+        ends = _with_axes("ends", ends, shape, 0, 3)
+        batches.append(ends.shape[:-3])
     try:
         batch = np.broadcast_shapes(*batches)
     except ValueError:
         raise InputError(
-            f"The batch axes of transition, reward, discount and available differ: {batches}. "
+            f"The batch axes of the arguments differ: {batches}. "
             "Each array's first axes are its batch axes, so pass an array that all models share "
             "as x[None]."
         ) from None
@@ -68,7 +72,8 @@ def check_arguments(
                 x = rows.gather(x)
         return broadcast(x, rows.probability.shape)
 
-    return Arguments(rows, spread(rewards), spread(discounts), broadcast(cast(mask, bool), pairs))
+    mask, ends = broadcast(cast(mask, bool), pairs), None if ends is None else spread(ends)
+    return Arguments(rows, spread(rewards), spread(discounts), mask, ends)
 
 
 def _is_tomorrows(x: Any, shape: tuple[int, ...]) -> bool:
@@ -166,7 +171,7 @@ def _availability(given: Arguments) -> Bool[Array, "... S A"]:
 
 
 def _faults(given: Arguments, available: Array, total: Array) -> Iterator[Fault]:
-    rows, reward, discount, _ = given
+    rows, reward, discount, _, ends = given
     probability, targets, n_states = rows.probability, rows.targets, available.shape[-2]
 
     def used(wrong: Array) -> Array:
@@ -184,6 +189,9 @@ def _faults(given: Arguments, available: Array, total: Array) -> Iterator[Fault]
     yield Fault(used(~(reward < xp.inf)), "reward", reward, text)
     text = "is {}. A discount is finite and not negative."
     yield Fault(used(~non_negative(discount)), "discount", discount, text)
+    if ends is not None:
+        text = "is {}, but it must be True, False or a probability."
+        yield Fault(used(~((ends >= 0) & (ends <= 1))), "ends", ends, text)
     text = (
         "leaves no action. To end the process there, let the state return to itself with reward 0."
     )
@@ -194,7 +202,7 @@ def _faults(given: Arguments, available: Array, total: Array) -> Iterator[Fault]
 def normalise(given: Arguments) -> tuple[tuple[Any, ...], Bool[Array, "..."]]:
     """A model's arrays in stored form, and which instances are valid. The others get NaN."""
     rows, available = given.rows, _availability(given)
-    probability, rank = rows.probability, available.ndim - 2
+    probability, by_entry, rank = rows.probability, rows.by_entry, available.ndim - 2
     total = rows.total(probability)
     valid = ~at_fault(_faults(given, available, total), rank)
 
@@ -208,18 +216,24 @@ def normalise(given: Arguments) -> tuple[tuple[Any, ...], Bool[Array, "..."]]:
     reward = reward[..., 0] if reward.shape[-1] == 1 else rows.total(probability * reward)
     reward = flushed(xp.where(used, reward, 0))
     usable = (given.discount >= 0) & (given.discount < xp.inf)
-    discount = flushed(xp.where(usable, given.discount, 0))
+    discount, ends = flushed(xp.where(usable, given.discount, 0)), given.ends
+    if ends is not None:
+        ends = xp.where((ends >= 0) & (ends <= 1), ends, 0)
+        alike = ends.shape == discount.shape
+        discount = discount * (1 - ends) if alike else by_entry(discount) * by_entry(1 - ends)
+        ends = ends[..., 0] if ends.shape[-1] == 1 else ends
 
     terminal = (reward == 0).all(-1)
     if certainly(lambda: not (terminal.any() and (discount == 1).any())):
         terminal = xp.zeros_like(terminal)
     else:
-        stays = rows.returns() & (rows.by_entry(discount) == 1)
+        stays = rows.returns() & (by_entry(discount) == 1)
         terminal &= ~rows.any((probability != 0) & ~stays).any(-1)
 
     reward = nan_where(~valid[..., None, None], reward, given, rank)
     discount = discount[..., 0] if discount.shape[-1] == 1 else discount
-    return (rows.holding(probability).transition, reward, discount, available, terminal), valid
+    transition = rows.holding(probability).transition
+    return (transition, reward, discount, available, terminal, ends), valid
 
 
 def explain(

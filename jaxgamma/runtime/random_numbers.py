@@ -1,16 +1,20 @@
-"""The numbers of `jax.random`, by a program that a CPU runs several times as fast.
+"""The numbers that `jax.random` draws in float32, computed from the same bits in float64.
+
+In float32, a logarithm or a normal quantile differs in its last bits between two compilations. Near
+a spectral radius of 1, that would make another model.
 
 JAX computes its hash, Threefry (Salmon and others, 2011), in a loop on a CPU. Each turn of that
 loop passes over the whole array. Here the rounds are written out, so they fuse into one kernel.
 """
 
-import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.random import define_prng_impl, threefry_prng_impl
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray, UInt32
@@ -22,27 +26,45 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 
 
+THREEFRY = "threefry2x32"
+
+
+def key_from_seed(seed: Any) -> PRNGKeyArray:
+    """The same key, whatever JAX's default kind of key is."""
+    return jax.random.key(seed, impl=THREEFRY)
+
+
+def repeatable(key: Any) -> PRNGKeyArray:
+    """A Threefry key, which unlike an RBG key gives the same numbers under `vmap` as in a loop."""
+    if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(key[..., :2], impl=THREEFRY)
+    if (kind := jax.random.key_impl(key)) == THREEFRY:
+        return key
+    # An RBG key begins with the Threefry key of the same seed.
+    is_rbg = kind in ("rbg", "unsafe_rbg")
+    return repeatable(jax.random.key_data(key) if is_rbg else jax.random.bits(key, (2,), np.uint32))
+
+
 def uniform(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Uniform in (0, 1), from 32 random bits whatever the dtype, since bits are the main cost."""
-    return _draw(functools.partial(jax.random.uniform, minval=2.0**-24), key, shape).astype(dtype)
+    return _draw(lambda x: x + 2.0**-24 * (1 - x), key, shape, dtype)
 
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Standard normal, also from 32 bits."""
-    return _draw(jax.random.normal, key, shape).astype(dtype)
+    return _draw(lambda x: math.sqrt(2) * lax.erf_inv(2 * x - 1 + 2.0**-24), key, shape, dtype)
 
 
-def _draw(sample: Callable[..., Array], key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    count = math.prod(shape)
-    if optimizing_for_speed() and _is_of_the_default_kind(key) and count < 2**32:
+def _draw(
+    transform: Callable[[Array], Array], key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike
+) -> Array:
+    """`transform` of numbers that are uniform on the multiples of 2⁻²³ in [0, 1)."""
+    count, key = math.prod(shape), repeatable(key)
+    if optimizing_for_speed() and jax.config.values["jax_threefry_partitionable"] and count < 2**32:
         key = jax.random.wrap_key_data(jax.random.key_data(key), impl=_WRITTEN_OUT)
     # One long axis is vectorised better than several short ones, and gives the same numbers.
-    return as_own_kernel(lambda key: sample(key, (count,), jnp.float32), key).reshape(shape)
-
-
-def _is_of_the_default_kind(key: PRNGKeyArray) -> bool:
-    is_threefry = jax.random.key_impl(key) == "threefry2x32"
-    return is_threefry and jax.config.values["jax_threefry_partitionable"]
+    levels = as_own_kernel(lambda key: jax.random.uniform(key, (count,), np.float32), key)
+    return transform(levels.astype(dtype)).reshape(shape)
 
 
 def _bits(key: UInt32[Array, " 2"], width: int, shape: tuple[int, ...]) -> UInt32[Array, " N"]:

@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import as_array, require_count
-from jaxgamma.model.labels import count_axes, is_pandas, labels
-from jaxgamma.model.mdp import MDP
+from jaxgamma.model.labels import count_axes, from_polars, is_pandas, labels
+from jaxgamma.model.mdp import MDP, require_model
 from jaxgamma.model.naming import by_labels, by_state, numbered_policy, numbered_states
 from jaxgamma.model.policy import check_policy, is_deterministic
 from jaxgamma.model.validation import divisor, flushed, non_negative, sums_to_one
@@ -20,6 +20,7 @@ from jaxgamma.solvers.discounted.problem import step_limit
 
 def check_number(mdp: MDP, number: Any, name: str) -> Float[Array, "..."]:
     """One number for each instance."""
+    require_model(mdp)
     number = cast(as_array(name, number), mdp.reward.dtype)
     if number.shape not in ((), mdp.batch_shape):
         raise InputError(
@@ -31,6 +32,7 @@ def check_number(mdp: MDP, number: Any, name: str) -> Float[Array, "..."]:
 
 def check_utility(mdp: MDP, utility: Any, name: str) -> tuple[Float[Array, "... S"], bool]:
     """One number a state, as an array, and whether the batch shares it."""
+    require_model(mdp)
     utility = cast(by_state(mdp, utility, name), mdp.reward.dtype)
     full = (*mdp.batch_shape, mdp.n_states)
     if utility.shape == full[-1:]:
@@ -43,6 +45,7 @@ def check_utility(mdp: MDP, utility: Any, name: str) -> tuple[Float[Array, "... 
 
 def check_start(mdp: MDP, start: Any) -> tuple[Float[Array, "... S"], bool]:
     """A distribution over states, and whether the batch shares it. A traced one is not checked."""
+    require_model(mdp)
     start, size = numbered_states(mdp, start), mdp.n_states
     concrete = not isinstance(start, jax.core.Tracer)
     start = np.asarray(start) if concrete else start
@@ -99,6 +102,7 @@ def check_by_pair(mdp: MDP, x: Any, name: str, axes: str = "S A") -> tuple[Array
 
 def check_duration(mdp: MDP, duration: Any) -> tuple[Float[Array, "... S A"], bool]:
     """The mean time that each step takes, and whether the batch shares it."""
+    require_model(mdp)
     advice = "must be above 0"
     if duration is None and mdp._timing is not None:
         duration, advice = (
@@ -134,9 +138,14 @@ def refuse_where(mdp: MDP, name: str, wrong: Callable[[Any], Any], x: Any, text:
 
 def check_initial(mdp: MDP, initial: Any) -> tuple[Array | None, bool]:
     """Integer actions or a utility, and whether the batch shares them."""
+    require_model(mdp)
     if initial is None:
         return None, True
-    if is_pandas(initial) and initial.ndim == 1 and initial.dtype.kind == "f":
+    if (
+        is_pandas(initial := from_polars(initial))
+        and initial.ndim == 1
+        and initial.dtype.kind == "f"
+    ):
         return check_utility(mdp, initial, "initial")
     initial = numbered_policy(mdp, initial, "initial")
     if is_deterministic(initial):

@@ -33,6 +33,7 @@ from jaxgamma.model.dynamics import (
     with_constant_discount,
     without_functions,
 )
+from jaxgamma.model.episodes import count_with_copies, extended, with_copies
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import moves
 from jaxgamma.runtime.backend import cast, stop_gradient, xp
@@ -69,16 +70,18 @@ class Average(NamedTuple):
     policy: Int[Array, "... S"]
     status: Int[Array, "..."]
     error_bound: Float[Array, "..."]
-    """Bounds the largest error of `gain`. Gains that agree within rounding count as equal."""
+    """It bounds the error of `gain`, and what `policy` loses in gain. Gains that agree within
+    rounding count as equal."""
     iterations: Int[Array, "..."]
     """The number of policies that were evaluated."""
 
 
 def solve_average(mdp: MDP, *, duration: Any = None, max_steps: Any = None) -> Average:
-    """The best long-run average reward from each state. The model's discount is ignored.
+    """The best long-run average reward from each state, without discounting.
 
-    Chains may be periodic, and may have several closed classes with different gains. If actions
-    tie, the policy has the lowest-numbered of them. Derivatives are those of the policy found.
+    Chains may be periodic, and may have several closed classes with different gains. Nothing is
+    earned after the end of an episode. If actions tie, the policy has the lowest-numbered of them.
+    Derivatives are those of the policy found.
 
     The status is `NOT_CONVERGED` if the solver reaches `max_steps`, or if the chain mixes so slowly
     that no useful error bound can be proved.
@@ -99,13 +102,14 @@ def solve_average(mdp: MDP, *, duration: Any = None, max_steps: Any = None) -> A
         mdp.batch_shape,
         *(mdp, duration, check_limits(mdp, None, max_steps)[1]),
         shared=(False, shared, True),
-        retry=Retry(after_fast=is_unsettled if mdp.n_states <= FEW_STATES else None),
+        retry=Retry(after_fast=is_unsettled if count_with_copies(mdp) <= FEW_STATES else None),
         needs=Needs.NUMPY,
     )
 
 
 def _solve_average(mdp: MDP, duration: Array, max_steps: Array) -> Average:
     inputs, (duration, timed) = (mdp, duration), masked_duration(mdp, duration)
+    own, duration, mdp = slice(mdp.n_states), extended(mdp, duration, 1), with_copies(mdp)
     valid = is_valid(mdp) & timed
     reward = mdp.reward if mdp._timing is None else mdp._timing.undiscounted_reward
     model = unchecked(with_constant_discount(mdp, 1), reward=xp.where(valid, reward, 0))
@@ -120,7 +124,7 @@ def _solve_average(mdp: MDP, duration: Array, max_steps: Array) -> Average:
         nan_where(failed, x, inputs) for x in with_derivatives_of(_differentiable, params, values)
     )
     policy, bound = xp.where(failed, -1, found.policy), xp.where(failed, xp.nan, found.error_bound)
-    return Average(gain, bias, policy, status, bound, found.iterations)
+    return Average(gain[own], bias[own], policy[own], status, bound, found.iterations)
 
 
 def _differentiable(params: tuple[MDP, Array, Array, Array]) -> tuple[Array, Array]:
@@ -241,11 +245,12 @@ def _improve(problem: _Problem, policy: Array, found: _Evaluation) -> tuple[Arra
 
 
 def _error_bound(problem: _Problem, policy: Array, found: _Evaluation, tied: Array) -> Array:
-    """For any b, the optimal gain and this policy's gain are within max(residual/τ) of g."""
+    """For any b, the optimal gain and this policy's gain are each within max(residual/τ) of g."""
     eta, own = problem.rounding, policy[:, None] == xp.arange(tied.shape[1])
     slack = xp.where(own, xp.abs(found.residual), found.residual)
     slack += eta * (found.paid + found.of_bias.absolute)
-    return highest(xp.where(tied, slack / problem.duration, 0)) + eta * highest(found.gain_size)
+    each = highest(xp.where(tied, slack / problem.duration, 0)) + eta * highest(found.gain_size)
+    return 2 * each
 
 
 def _is_within(share: float, mdp: MDP, duration: Array, found: _Result) -> Array:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,13 +15,27 @@ from jaxgamma.linalg.derivative import linear_solve, with_derivatives_of
 from jaxgamma.linalg.lanes import add_up
 from jaxgamma.linalg.long_run import FEW_STATES, count_visits, differentiable_long_run
 from jaxgamma.model.arrays import require_count
-from jaxgamma.model.dynamics import chain_rows, is_continuous, is_valid, without_functions
+from jaxgamma.model.dynamics import (
+    chain_rows,
+    is_continuous,
+    is_valid,
+    with_rows,
+    without_functions,
+)
+from jaxgamma.model.episodes import (
+    count_with_copies,
+    extended,
+    extended_policy,
+    merged,
+    with_copies,
+)
 from jaxgamma.model.labels import labels
-from jaxgamma.model.mdp import MDP, Timing
+from jaxgamma.model.mdp import MDP, Timing, unchecked
 from jaxgamma.model.policy import (
     Policy,
     check_policy,
     follow,
+    follow_for_ever,
     is_deterministic,
     may_wait_for_ever,
     moves,
@@ -29,7 +44,7 @@ from jaxgamma.model.policy import (
 )
 from jaxgamma.model.transitions import form_of
 from jaxgamma.runtime import control
-from jaxgamma.runtime.backend import host, on_host, stop_gradient, xp
+from jaxgamma.runtime.backend import host, known_value, on_host, stop_gradient, xp
 from jaxgamma.runtime.dispatch import is_cheap_to_read, is_concrete, run, to_host, with_options
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.routes import Call, Needs, Place, choose_route
@@ -55,16 +70,16 @@ def distribution(
 ) -> Float[Array, "... T S"]:
     """The probability of each state at each step, as an array `[...,steps+1,S]`.
 
-    Row 0 is `start`. Discounts are ignored, and the process stays in a terminal state. If the
-    process can reach a state in which the policy takes an unavailable action, every later row is
-    NaN.
+    Row 0 is `start`. The probabilities are not discounted. The process stays in a terminal state,
+    and in the state that it entered when the episode ended. If the process can reach a state in
+    which the policy takes an unavailable action, every later row is NaN.
 
     Args:
         mdp: The model, or a function from the step t = 0, 1, … to the model of that step. The
             function is called with Python integers, unless it is wrapped in `jax.jit`.
         policy: As for `evaluate`, or a function of the step. Pass None if there is one action.
         start: The name or the number of a state, or probabilities as `[...,S]` or as a dict.
-        steps: The number of steps to take.
+        steps: The number of steps to take. In continuous time, a step is a jump.
         times: Real times `[T]`, in any order, in place of `steps`. The model must come from
             `from_rates`, and the result is `[...,T,S]`. A stochastic policy draws a new action
             after each jump.
@@ -86,7 +101,8 @@ def distribution(
     start, shared_start = check_start(first, start)
     is_constant = not callable(mdp) and not callable(policy)
     call = Call(math.prod(first.batch_shape), first.reward.size, not is_concrete((first, start)))
-    if not is_constant or first.n_states > _TINY or choose_route(call).place is Place.NUMPY:
+    is_tiny = first.n_states <= _TINY and first.ends is None
+    if not is_constant or not is_tiny or choose_route(call).place is Place.NUMPY:
         return unfold(_TRACE, mdp, first, policy, steps, (start, shared_start))
     policy, shared = check_step_policy(first, policy)
     one, is_shared = with_options(_tiny_trace, steps=steps), (False, shared, shared_start)
@@ -125,29 +141,44 @@ def _in_strides(
 
 
 class _Cohort(NamedTuple):
-    shares: Float[Array, " S"]
+    going_on: Float[Array, " S"]
+    ended: Float[Array, " S"]
     lost: Bool[Array, ""]
 
 
 def _at_the_start(mdp: MDP, given: tuple[Array], steps: int) -> _Cohort:
     (start,) = given
     start, sound = masked_start(start + xp.zeros_like(mdp.terminal, mdp.reward.dtype))
-    return _Cohort(start, ~sound)
+    return _Cohort(start, xp.zeros_like(start), ~sound)
 
 
-def _moving(mdp: MDP, policy: Policy, _: Any) -> Callable[[_Cohort], tuple[_Cohort, _Cohort]]:
-    matrix, _, impossible = moves(mdp, policy)
-    onward = (matrix.for_solving() if on_host() else matrix).transpose()
+def _moving(mdp: MDP, policy: Policy, _: Any) -> Callable[[_Cohort], tuple[_Cohort, Any]]:
+    plain = without_discount(mdp)
+    impossible = follow(plain, policy).impossible
 
-    def step(now: _Cohort) -> tuple[_Cohort, _Cohort]:
-        lost = now.lost | (impossible & (now.shares > 0)).any()
-        return _Cohort(onward.apply(now.shares).astype(now.shares.dtype), lost), now
+    def moving(share: Array) -> Callable[[Array], Array]:
+        """From a distribution, where that share of each step leads."""
+        matrix = follow(unchecked(plain, discount=share, _timing=None), policy).matrix
+        onward = (matrix.for_solving() if on_host() else matrix).transpose()
+        return lambda x: onward.apply(x).astype(x.dtype)
+
+    go_on = moving(plain.discount if mdp.ends is None else 1 - mdp.ends)
+    end = None if mdp.ends is None else moving(mdp.ends)
+
+    def step(now: _Cohort) -> tuple[_Cohort, Any]:
+        lost = now.lost | (impossible & (now.going_on > 0)).any()
+        ended = now.ended + end(now.going_on) if end else now.ended
+        return _Cohort(go_on(now.going_on), ended, lost), _row(now)
 
     return step
 
 
-def _trace(last: _Cohort, earlier: _Cohort, _: Any, inputs: Any) -> Array:
-    shares, lost = (xp.concatenate([x, y[None]]) for x, y in zip(earlier, last, strict=True))
+def _row(cohort: _Cohort) -> tuple[Array, Array]:
+    return cohort.going_on + cohort.ended, cohort.lost
+
+
+def _trace(last: _Cohort, earlier: Any, _: Any, inputs: Any) -> Array:
+    shares, lost = (xp.concatenate([x, y[None]]) for x, y in zip(earlier, _row(last), strict=True))
     return nan_where(lost[:, None], shares, inputs)
 
 
@@ -157,9 +188,12 @@ _TRACE = Recursion(_at_the_start, _moving, _trace)
 def occupancy(mdp: MDP, policy: Any, start: Any) -> Float[Array, "... S A"]:
     """The discounted number of times that each action is taken in each state, from `start`.
 
-    `(occupancy * mdp.reward).sum()` is the utility of the start, and the same sum with a cost gives
-    the total of that cost. A terminal state is visited once. The whole result is NaN if the start
-    has no utility.
+    `(occupancy * mdp.reward).sum()` is the utility of the start, and the same sum with a cost for
+    each step gives the total of that cost. A terminal state is visited once. The whole result is
+    NaN if the start has no utility.
+
+    In continuous time, the result counts jumps, as `mdp.reward` is the reward of a jump. For the
+    total of a cost that is a rate, pass that cost to `successor` as a feature.
 
     Args:
         mdp: The model.
@@ -178,10 +212,10 @@ def occupancy(mdp: MDP, policy: Any, start: Any) -> Float[Array, "... S A"]:
 
 def occupancy_of(mdp: MDP, policy: Policy, start: Array) -> Array:
     """Of one instance."""
-    chain, (begin, sound) = follow(mdp, policy), masked_start(start)
+    chain, (begin, sound) = follow_for_ever(mdp, policy), masked_start(start)
     ones = xp.ones_like(chain.reward)
     undefined = chain_utility(stop_gradient(chain._replace(reward=ones)))[1]
-    visits = linear_solve(chain.matrix.scale(ones * ~undefined), begin, transposed=True)
+    visits = linear_solve(chain.matrix.without(undefined), begin, transposed=True)
     failed = ~sound | (undefined & (begin > 0)).any() | ~xp.isfinite(visits).all()
     taken = xp.where(failed, 0, visits)[:, None] * probabilities(mdp, policy)
     return nan_where(failed, taken, (mdp, policy, start))
@@ -190,11 +224,13 @@ def occupancy_of(mdp: MDP, policy: Policy, start: Array) -> Array:
 def stationary(
     mdp: MDP, policy: Any = None, start: Any = None, *, duration: Any = None
 ) -> Float[Array, "... S"]:
-    """The long-run share of time that the process spends in each state. Discounts are ignored.
+    """The long-run share of time that the process spends in each state, without discounting.
 
-    The result is also right for periodic chains, and a very small share keeps its digits. The
-    result is NaN if the chain has several closed classes and you give no `start`. It is also NaN if
-    the process can reach a state in which the policy takes an unavailable action.
+    The result is also right for periodic chains, and a very small share keeps its digits. After the
+    end of an episode, the process stays in the state that it entered.
+
+    The result is NaN if the chain has several closed classes and you give no `start`. It is also
+    NaN if the process can reach a state in which the policy takes an unavailable action.
 
     Args:
         mdp: The model.
@@ -213,27 +249,31 @@ def stationary(
         mdp.batch_shape,
         *(mdp, policy, start, duration),
         shared=(False, shared, shared_start, shared_duration),
-        needs=Needs.NOTHING if mdp.n_states <= FEW_STATES else Needs.NUMPY,
+        needs=Needs.NOTHING if count_with_copies(mdp) <= FEW_STATES else Needs.NUMPY,
     )
 
 
 def _stationary(mdp: MDP, policy: Policy, start: Array | None, duration: Array) -> Array:
     inputs, (duration, timed) = (mdp, policy, start, duration), masked_duration(mdp, duration)
-    mdp = without_discount(mdp)
-    stay = (probabilities(mdp, policy) * duration).sum(1)
-    stay = xp.where(stay > 0, stay, 1)
     everywhere = xp.ones_like(mdp.terminal, mdp.reward.dtype) / mdp.n_states
     begin, sound = (everywhere, True) if start is None else masked_start(start)
+    given, mdp, policy = mdp, without_discount(with_copies(mdp)), extended_policy(mdp, policy)
+    begin, everywhere = extended(given, begin, 0), extended(given, everywhere, 0)
+    stay = (probabilities(mdp, policy) * extended(given, duration, 1)).sum(1)
+    stay = xp.where(stay > 0, stay, 1)
     model, *constants = stop_gradient((mdp, policy, xp.where(sound, begin, everywhere), stay))
     if mdp.n_states <= FEW_STATES:
         shares, roots, failed = _in_full(model, *constants)
     else:
         shares, roots, failed = tiled(_SPARSE, begin, without_functions(model), *constants)
-    failed |= ~timed | (roots.sum() > 1 if start is None else ~sound)
+    # A copy that nothing enters is no closed class, and a state with its own copy counts as one.
+    is_entered = extended(given, xp.ones_like(given.terminal), False) | (shares > 0)
+    is_ambiguous = ((roots & is_entered).sum() > 1) & ((merged(given, shares) != 0).sum() > 1)
+    failed |= ~timed | (is_ambiguous if start is None else ~sound)
     # With every state a root, the solves of a failed instance's derivative have nothing to spoil.
     params = mdp, policy, begin, stay, roots | failed
     shares = with_derivatives_of(_by_solving, params, xp.where(failed, 0, shares))
-    return nan_where(failed, shares, inputs)
+    return nan_where(failed, merged(given, shares), inputs)
 
 
 def _by_solving(params: tuple[MDP, Policy, Array, Array, Array]) -> Array:
@@ -267,8 +307,11 @@ def induced_chain(mdp: MDP, policy: Any) -> MDP:
     """The Markov chain that a policy makes, as a model with one action and the same utilities.
 
     With a stochastic policy, the chain's discount depends on the next state, because the action
-    decides both. An `Operator` cannot hold such a discount, so its actions are weighted by their
-    discounts instead.
+    decides both. An `Operator` cannot hold such a discount, so the chain then has dense rows.
+
+    In continuous time, a step of the chain is a jump. If the policy mixes actions whose total rates
+    differ, the time to that jump is not exponential. The chain then has the right utilities and
+    long-run shares, but no distribution at real times. For that, give `distribution` the policy.
 
     Raises:
         ValueError: If the policy cannot be followed in some state. In a batch or under `jit`, that
@@ -287,15 +330,29 @@ def induced_chain(mdp: MDP, policy: Any) -> MDP:
                 f"policy[state={labels(mdp.states, mdp.n_states)[s]}] is neither an available "
                 "action nor probabilities over them."
             )
-    return run(_induced_chain, mdp.batch_shape, mdp, policy, shared=(False, shared))
+    needs_rows = not is_deterministic(policy) and _discounts_may_differ(mdp)
+    one = with_options(_induced_chain, needs_rows=needs_rows)
+    return run(one, mdp.batch_shape, mdp, policy, shared=(False, shared))
 
 
-def _induced_chain(mdp: MDP, policy: Policy) -> MDP:
+def _discounts_may_differ(mdp: MDP) -> bool:
+    """Whether the actions of some state of an `Operator` may differ in Γ, or in ending."""
+    if form_of(mdp.transition).rows is not None or mdp.discount.ndim > mdp.reward.ndim:
+        return False
+    known = [known_value(x) for x in jax.tree.leaves((mdp.discount, mdp.ends))]
+    return any(x is None or np.ptp(np.asarray(x), -1).any() for x in known)
+
+
+def _induced_chain(mdp: MDP, policy: Policy, needs_rows: bool) -> MDP:
+    mdp = with_rows(mdp) if needs_rows else mdp
     weights, form = probabilities(mdp, policy), form_of(mdp.transition)
-    if is_deterministic(policy):
-        transition, discount = form.taken(policy, mdp.discount)
-    else:
-        transition, discount = form.mixed(weights, mdp.discount)
+
+    def with_rows_of_the_chain(by_step: Array) -> tuple[Any, Array]:
+        if is_deterministic(policy):
+            return form.taken(policy, by_step)
+        return form.mixed(weights, by_step)
+
+    transition, discount = with_rows_of_the_chain(mdp.discount)
     reward = (weights * xp.where(is_valid(mdp), mdp.reward, 0)).sum(1, keepdims=True)
     reward = nan_where((weights.sum(1) == 0).any(), reward, (mdp, policy))
     arrays: tuple[Any, ...] = (
@@ -304,6 +361,7 @@ def _induced_chain(mdp: MDP, policy: Policy) -> MDP:
         discount,
         xp.ones_like(reward, bool),
         mdp.terminal,
+        None if mdp.ends is None else xp.minimum(with_rows_of_the_chain(mdp.ends)[1], 1),
         {},
         mdp._timing and _timing_of_the_chain(mdp, mdp._timing, weights),
     )

@@ -17,6 +17,7 @@ from jaxgamma.linalg.derivative import with_derivatives_of
 from jaxgamma.linalg.lanes import choose
 from jaxgamma.model.arrays import as_array
 from jaxgamma.model.dynamics import transition_rows, undiscounted
+from jaxgamma.model.episodes import extended, extended_policy, merged, with_copies
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import (
     Policy,
@@ -32,7 +33,13 @@ from jaxgamma.runtime.dispatch import run
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.routes import Storage, stored_in
 from jaxgamma.runtime.tiles import Kernel, tiled
-from jaxgamma.solvers.arguments import check_duration, check_start, masked_duration, masked_start
+from jaxgamma.solvers.arguments import (
+    check_duration,
+    check_start,
+    masked_duration,
+    masked_start,
+    refuse_where,
+)
 from jaxgamma.solvers.discounted.evaluation import REACH_IMPOSSIBLE
 from jaxgamma.solvers.timeline import require_room
 
@@ -41,6 +48,10 @@ _MOST_SQUARINGS = 80
 _SQUARED_UP_TO = 600  # States. A stiff sparse generator of this size is solved as a dense one.
 _MOST_WORK = 3 * 10**8  # Expected jumps times entries, for a method that follows every jump.
 _LOST_MASS = 1e-7  # An implicit method that loses this much probability has failed.
+_MIXTURE = (
+    "mixes actions whose rates differ, so this chain has no distribution at real times. Give "
+    "distribution the model and the policy, and not their induced_chain"
+)
 
 
 def distribution_at_times(mdp: Any, policy: Any, start: Any, times: Any) -> Float[Array, "... T S"]:
@@ -55,6 +66,7 @@ def distribution_at_times(mdp: Any, policy: Any, start: Any, times: Any) -> Floa
     require_room(mdp, len(times), mdp.n_states)
     (policy, shared), (start, shared_start) = check_policy(mdp, policy), check_start(mdp, start)
     duration, shared_duration = check_duration(mdp, None)
+    refuse_where(mdp, "The step", lambda x: x > 0, mdp._timing.is_mixture, _MIXTURE)
     is_shared = False, shared, shared_start, shared_duration, True
     return run(_at_times, mdp.batch_shape, mdp, policy, start, duration, times, shared=is_shared)
 
@@ -62,9 +74,12 @@ def distribution_at_times(mdp: Any, policy: Any, start: Any, times: Any) -> Floa
 def _at_times(mdp: MDP, policy: Policy, start: Array, duration: Array, times: Array) -> Array:
     inputs, (begin, sound) = (mdp, policy, start, times), masked_start(start)
     (duration, timed), is_time = masked_duration(mdp, duration), (times >= 0) & (times < xp.inf)
+    timed &= mdp._timing is not None and (mdp._timing.is_mixture == 0).all()
+    given, mdp, policy = mdp, with_copies(mdp), extended_policy(mdp, policy)
+    begin, duration = extended(given, begin, 0), extended(given, duration, 1)
     params = without_discount(mdp), policy, begin, duration, xp.where(is_time, times, 0)
     if not len(times):
-        return xp.zeros((0, mdp.n_states), begin.dtype)
+        return xp.zeros((0, given.n_states), begin.dtype)
     if stored_in(mdp).storage == Storage.SPARSE:
         like = jax.ShapeDtypeStruct((*mdp.reward.shape, len(times)), begin.dtype)
         found = with_derivatives_of(_by_squaring, params, tiled(_SPARSE, like, *params))
@@ -73,7 +88,7 @@ def _at_times(mdp: MDP, policy: Policy, start: Array, duration: Array, times: Ar
     chain = moves(mdp, policy)
     gets_stuck = (tiled(REACH_IMPOSSIBLE, chain.reward, chain) & (begin > 0)).any()
     lost = ~sound | ~timed | ~is_time | gets_stuck & (times > 0) | xp.isnan(found).any(1)
-    return nan_where(lost[:, None], found, inputs)
+    return nan_where(lost[:, None], merged(given, found), inputs)
 
 
 def _by_squaring(params: tuple[MDP, Policy, Array, Array, Array]) -> Float[Array, "T S"]:

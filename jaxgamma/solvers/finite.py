@@ -37,7 +37,7 @@ def solve_finite(mdp: Model, steps: int, *, final: Any = None, temperature: Any 
     Args:
         mdp: The model, or a function from the step t = 0, 1, … to the model of that step. The
             function is called with Python integers, unless it is wrapped in `jax.jit`.
-        steps: The number of actions that are taken.
+        steps: The number of actions that are taken. In continuous time, it counts jumps.
         final: The utility of ending in each state, as `[...,S]` or as a dict. The default is 0.
             −inf forbids ending in a state. A state that cannot avoid such an end is worth −inf.
         temperature: If given, the maximum is the soft maximum of `solve_soft`. The policy is then
@@ -68,7 +68,7 @@ def evaluate_finite(
     Args:
         mdp: As for `solve_finite`.
         policy: As for `evaluate`, or a function from the step to that step's policy.
-        steps: How many actions are taken.
+        steps: As for `solve_finite`.
         final: As for `solve_finite`.
 
     >>> stay_once = lambda t: "stay" if t < 1 else "down"
@@ -149,7 +149,8 @@ def _solution(first: _Later, results: Any, _: Any, inputs: Any) -> Solution:
     soft = not is_deterministic(policy)
     policy = nan_where(failed, policy, inputs) if soft else xp.where(failed, -1, policy)
     status = xp.where(failed, Status.INVALID, Status.OK).astype(xp.int32)
-    bound = xp.where(failed, xp.nan, errors.max())
+    # The optimum and the policy's own utility are each within the error of the result.
+    bound = xp.where(failed, xp.nan, 2 * errors.max())
     return Solution(utility, q, policy, status, bound, xp.int32(len(errors)))
 
 

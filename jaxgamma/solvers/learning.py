@@ -13,13 +13,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxgamma.errors import InputError
-from jaxgamma.linalg.derivative import with_derivatives_of
+from jaxgamma.linalg.derivative import linear_solve, with_derivatives_of
 from jaxgamma.model.arrays import as_array, require_count
 from jaxgamma.model.dynamics import is_valid, require_rows
 from jaxgamma.model.labels import count_axes
-from jaxgamma.model.mdp import MDP
+from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.naming import by_labels, by_state
-from jaxgamma.model.policy import Policy, check_policy, follow, is_deterministic
+from jaxgamma.model.policy import Policy, check_policy, follow, follow_for_ever, is_deterministic
 from jaxgamma.runtime.backend import broadcast, dot, known_value, on_cpu
 from jaxgamma.runtime.control import highest, over_batch
 from jaxgamma.runtime.machine import require_memory
@@ -62,14 +62,16 @@ def td_learning(
         policy: As for `evaluate`.
         steps: The number of steps. With a rising list of T numbers, the result is `[...,T,S]`, and
             holds the estimate after each of them.
-        step_size: α, as a number or as a function of the step. The default is (1 + t)^−0.7, scaled
-            down if `features` or `weights` are large. An Optax schedule or a function wrapped in
-            `jax.jit` is traced, and any other function is called with each Python integer.
+        step_size: α, as a number or as a function of the step. The default is (1 + t)^−0.7, on a
+            scale that suits the `features` and `weights`. An Optax schedule or a function wrapped
+            in `jax.jit` is traced, and any other function is called with each Python integer.
         features: Φ, `[...,S,F]`, for linear TD. The estimate is then Φθ, and each step adds
-            α·Σ weights(s)·δ(s)·Φ(s) to θ, where δ is the TD error.
-        weights: `[...,S]`, not negative. Each weight scales the update of one state. With Γ > 1,
-            linear TD can be unstable. The weights `S.sum(0) / S.sum(1)` make it stable, where S
-            is the policy's successor matrix.
+            α·Σ weights(s)·δ(s)·Φ(s) to θ, where δ is the TD error. With the default step size, the
+            features are first made orthonormal under the weights, so their scale does not matter.
+        weights: `[...,S]`, not negative. Each weight scales the update of one state. The default is
+            1 or, with `features`, in proportion to `S.sum(0) / S.sum(1)`, where S is the policy's
+            successor matrix. Linear TD is always stable with those weights, and may not be with
+            others. They exist only if the policy has a utility, and otherwise the result is NaN.
         initial: The first estimate, `[...,S]`, which is 0 by default. With `features`, θ starts
             at the best fit to this estimate. If F differs from S, you may give θ itself, `[...,F]`.
 
@@ -90,7 +92,8 @@ class _Estimator(NamedTuple):
     """Without features, the coefficients are the utility itself."""
 
     features: Float[Array, "... S F"] | None
-    weights: Float[Array, "... S"]
+    weights: Float[Array, "... S"] | None
+    """None stands for the weights that make linear TD stable."""
     initial: Float[Array, "... F"]
 
 
@@ -106,7 +109,7 @@ def _check_estimator(mdp: MDP, features: Any, weights: Any, initial: Any) -> _Es
             raise InputError(f"{name}{place or ''} is not a finite number.")
         return jnp.broadcast_to(jnp.asarray(x, mdp.reward.dtype), mdp.batch_shape + core)
 
-    size = mdp.n_states
+    size, has_weights = mdp.n_states, weights is not None
     weights = for_each_instance(
         "weights", by_state(mdp, 1 if weights is None else weights, "weights"), size
     )
@@ -123,10 +126,26 @@ def _check_estimator(mdp: MDP, features: Any, weights: Any, initial: Any) -> _Es
     features = for_each_instance("features", features, size, count)
     if count == size or np.shape(initial)[-1:] != (count,):  # It is a utility, and not θ.
         utility = for_each_instance("initial", by_state(mdp, initial, "initial"), size)
-        initial = (jnp.linalg.pinv(features) * utility[..., None, :]).sum(-1)
-    return _Estimator(
-        features, weights, for_each_instance("initial", as_array("initial", initial), count)
-    )
+        initial = (_least_squares(features, jnp.ones_like(weights)) * utility[..., None, :]).sum(-1)
+    initial = for_each_instance("initial", as_array("initial", initial), count)
+    return _Estimator(features, weights if has_weights else None, initial)
+
+
+def _least_squares(features: Array, weights: Array) -> Float[Array, "... F S"]:
+    """From a number for each state, the θ that fits it best, whatever the scale of each feature."""
+    root = jnp.where(weights > 0, jnp.sqrt(jnp.where(weights > 0, weights, 1)), 0)[..., None]
+    scale = lax.stop_gradient(jnp.abs(root * features).max(-2, keepdims=True))
+    scale = jnp.where(scale > 0, scale, 1)
+    return jnp.linalg.pinv(root * features / scale) * (root / scale).swapaxes(-1, -2)
+
+
+def _stable_weights(mdp: MDP, policy: Policy) -> Float[Array, " S"]:
+    """Each state's discounted visits over its horizon, or NaN. The largest is 1."""
+    transition, policy = lax.stop_gradient((mdp.transition, policy))
+    matrix, reward, _ = follow_for_ever(unchecked(mdp, transition=transition), policy)
+    ones = jnp.ones_like(reward)
+    weights = linear_solve(matrix, ones, transposed=True) / linear_solve(matrix, ones)
+    return weights / highest(weights)
 
 
 def q_learning(
@@ -260,11 +279,12 @@ def _td_learning(
 ) -> Array:
     def one(key: PRNGKeyArray, mdp: MDP, policy: Policy, estimator: _Estimator) -> Array:
         backup, (features, weights, initial) = _sampled_backups(mdp), estimator
-        if normalise:  # No eigenvalue of ΦᵀDΦ is above its largest absolute row sum.
-            gram = (
-                weights[:, None] if features is None else dot(features.T * weights[None], features)
-            )
-            weights = weights / jnp.maximum(jnp.abs(gram).sum(1).max(), 1)
+        weights = _stable_weights(mdp, policy) if weights is None else weights
+        has_no_weights, weights = jnp.isnan(weights).any(), jnp.nan_to_num(weights, nan=1)
+        if features is None:
+            gain = weights / jnp.maximum(weights.max(), 1) if normalise else weights
+        else:
+            gain = _least_squares(features, weights) if normalise else features.T * weights[None]
 
         def utility_of(coefficients: Array) -> Array:
             return coefficients if features is None else dot(coefficients, features.T)
@@ -280,12 +300,12 @@ def _td_learning(
             targets = jax.vmap(at, (0, 0, None))(
                 jax.random.split(key, len(states)), states, utility
             )
-            errors = weights * (targets - utility)
-            return errors if features is None else dot(errors, features)
+            return gain * (targets - utility) if features is None else dot(gain, targets - utility)
 
         chain = follow(mdp, policy)
         undefined = tiled(REACH_IMPOSSIBLE, chain.reward, chain)
-        undefined = undefined if features is None else undefined.any()  # All states share θ.
+        # With features, all states share θ.
+        undefined = undefined if features is None else undefined.any() | has_no_weights
         return nan_where(undefined, utility_of(schedule.run(key, update, initial)), (mdp, policy))
 
     return over_batch(one, len(args[0].batch_shape), keys, *args, shared=(False, False, shared))

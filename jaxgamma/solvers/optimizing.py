@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from jaxgamma.errors import InputError
 from jaxgamma.model.dynamics import undiscounted, with_constant_discount
 from jaxgamma.model.mdp import MDP, unchecked
-from jaxgamma.model.policy import Policy, check_policy, follow
+from jaxgamma.model.policy import Policy, check_policy, follow_for_ever
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.dispatch import Retry, run
 from jaxgamma.runtime.nan_results import nan_where
@@ -41,6 +41,9 @@ def optimizing_mdp(mdp: MDP, gamma: Any, *, solution: Solution | None = None) ->
     and the reward Q* − γ·T·u*. If `solve` finds no optimum, or if γ is outside [0, 1), its rewards
     are NaN, and the solvers call it `INVALID`.
 
+    Every step of the result has the discount γ, so none ends an episode. For a model in continuous
+    time, the result is an ordinary model whose steps are the jumps.
+
     Args:
         mdp: The model.
         gamma: The constant discount γ, as one number or as one for each instance.
@@ -55,7 +58,8 @@ def optimizing_mdp(mdp: MDP, gamma: Any, *, solution: Solution | None = None) ->
     reward, discount, terminal = run(
         _new_fields, mdp.batch_shape, mdp, gamma, solution, retry=retry
     )
-    return unchecked(mdp, reward=reward, discount=discount, terminal=terminal, _timing=None)
+    fields = {"reward": reward, "discount": discount, "terminal": terminal}
+    return unchecked(mdp, **fields, ends=None, _timing=None)
 
 
 def _check_solution(mdp: MDP, solution: Solution | None) -> Solution | None:
@@ -118,7 +122,7 @@ def value_gap(mdp: MDP, policy: Any, gamma: Any, *, solution: Solution | None = 
 
 def _value_gap(mdp: MDP, gamma: Array, solution: Solution | None, policy: Policy) -> Gap:
     ordinary, best_utility = _ordinary(mdp, gamma, solution)
-    chain, plain = follow(mdp, policy), follow(ordinary, policy)
+    chain, plain = follow_for_ever(mdp, policy), follow_for_ever(ordinary, policy)
     utility, no_utility = chain_utility(chain)
     value, no_value = chain_utility(plain)
     best = optimum(ordinary)

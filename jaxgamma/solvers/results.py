@@ -75,7 +75,8 @@ class Solution(NamedTuple):
     """Use this and not `argmax(q)`, which may choose a tied action that never ends."""
     status: Int[Array, "..."]
     error_bound: Float[Array, "..."]
-    """A bound on the largest error of `utility`, including rounding. inf means "not proved"."""
+    """It bounds the error of `utility` in every state, including rounding, and also the utility
+    that `policy` loses against the optimum. inf means "not proved"."""
     iterations: Int[Array, "..."]
     """The number of policies that this call evaluated, or the `steps` of `solve_finite`.
 

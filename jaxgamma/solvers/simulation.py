@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import require_count
 from jaxgamma.model.dynamics import is_valid, require_rows, step_reward
 from jaxgamma.model.labels import is_pandas
-from jaxgamma.model.mdp import MDP
+from jaxgamma.model.mdp import MDP, require_model
 from jaxgamma.model.naming import (
     actions_of,
     has_names,
@@ -56,6 +56,7 @@ def step(key: PRNGKeyArray, mdp: MDP, state: Any, action: Any) -> Step:
     `reward + discount * u[next_state]` is then a sample of the action's utility, so a learner can
     pass `discount` wherever it would pass a per-step γ. The reward and the discount are
     differentiable in R and Γ. Rows of a table that have the same next state count as their mean.
+    In continuous time, they are the means for one jump, and not rates.
 
     Args:
         key: A JAX random key.
@@ -126,7 +127,10 @@ def simulate(
 ) -> tuple[Int[Array, "... steps"], Int[Array, "... steps"]]:
     """Sample a trajectory: the states that it visits, and the action that it takes in each.
 
-    The first state is `start`. Discounts are ignored, and the process stays in a terminal state.
+    The first state is `start`, and the process stays in a terminal state. After a step that ends
+    the episode, it stays in the state that it entered, and takes no action, which is shown as −1.
+    In continuous time, a step is a jump.
+
     From the first state in which the policy takes an unavailable action, both arrays are −1. A bad
     start raises a `ValueError`. Under `jit`, it makes both arrays −1 throughout.
 
@@ -179,6 +183,7 @@ def _check_starts(mdp: MDP, start: Any) -> Array:
 
 class _Walkers(NamedTuple):
     states: Int[Array, "*N"]
+    ended: Bool[Array, "*N"]
     keys: PRNGKeyArray
     """For each walker, one a step."""
     time: Int[Array, ""]
@@ -187,26 +192,31 @@ class _Walkers(NamedTuple):
 def _at_the_start(mdp: MDP, given: tuple[Array, Array], steps: int) -> _Walkers:
     keys, start = given
     keys = over_batch(lambda key: jax.random.split(key, max(steps, 1)), start.ndim, keys)
-    return _Walkers(start, keys, jnp.int32(0))
+    return _Walkers(start, jnp.zeros_like(start, bool), keys, jnp.int32(0))
 
 
 def _walking(mdp: MDP, policy: Policy, _: Any) -> Callable[[_Walkers], tuple[_Walkers, Any]]:
-    draw = require_rows(mdp, "simulate").sampler(mdp.discount)
+    rows = require_rows(mdp, "simulate")
+    draw = rows.sampler(mdp.discount if mdp.ends is None else mdp.ends)
     impossible, policy = follow(mdp, policy).impossible, jnp.asarray(policy)
 
-    def move(state: Array, key: PRNGKeyArray) -> list[Array]:
+    def move(state: Array, ended: Array, key: PRNGKeyArray) -> list[Array]:
         for_action, for_move = jax.random.split(key)
-        alive = (state >= 0) & (state < mdp.n_states) & ~impossible[state]
+        alive = (state >= 0) & (state < mdp.n_states) & (ended | ~impossible[state])
         choice = policy[state]
         action = choice if is_deterministic(policy) else sample_index(for_action, choice)
-        following = draw(jax.random.uniform(for_move, dtype=mdp.reward.dtype), state, action)[0]
-        return [jnp.where(alive, x.astype(int), -1) for x in (following, state, action)]
+        level = jax.random.uniform(for_move, dtype=mdp.reward.dtype)
+        following, chance_of_ending = draw(level, state, action)
+        following, action = jnp.where(ended, state, following), jnp.where(ended, -1, action)
+        if mdp.ends is not None:
+            ended |= jax.random.bernoulli(jax.random.fold_in(for_move, 1), chance_of_ending)
+        return [ended, *(jnp.where(alive, x.astype(int), -1) for x in (following, state, action))]
 
     def advance(now: _Walkers) -> tuple[_Walkers, Any]:
-        following, *taken = over_batch(
-            lambda state, keys: move(state, keys[now.time]), now.states.ndim, now.states, now.keys
+        ended, following, *taken = over_batch(
+            lambda state, ended, keys: move(state, ended, keys[now.time]), now.states.ndim, *now[:3]
         )
-        return _Walkers(following, now.keys, now.time + 1), taken
+        return _Walkers(following, ended, now.keys, now.time + 1), taken
 
     return advance
 
@@ -236,6 +246,7 @@ def random_policy(key: PRNGKeyArray, mdp: MDP, *, stochastic: bool = False) -> P
     >>> print(jg.random_policy(jax.random.key(0), jg.examples.cliff(), stochastic=True)[0])
     [1. 0.]
     """
+    require_model(mdp)
     return _draw(key, mdp.available, mdp.reward.dtype, bool(stochastic))
 
 

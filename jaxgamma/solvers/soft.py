@@ -58,7 +58,8 @@ def solve_soft(
 
     Args:
         mdp: The model.
-        temperature: τ > 0, as one number or as one for each instance.
+        temperature: τ > 0, as one number or as one for each instance. In continuous time, the
+            entropy is earned once for each jump, so τ is in units of reward, and is not a rate.
         initial: As for `solve`.
         tolerance: As for `solve`.
         max_steps: The largest number of Newton steps.
@@ -193,17 +194,19 @@ def optimise_softly(
 def _error_bound(
     problem: Problem, series: Sequence[Array], q: Array, tau: Array, terminal: Array, eta: Array
 ) -> Array:
-    """As for the hard optimum: the backup must lower û + w and raise û − w, despite rounding."""
+    """As in `bounds`: the backup must lower û + w, and the policy's own must raise û − w."""
     utility, size, spread = series
-    residual = xp.abs(soften(q, tau, terminal)[0] - utility)
-    width = (4 * eta + 2 * largest(residual / size)) * spread
+    value, policy, entropy = soften(q, tau, terminal)
+    width = (4 * eta + 2 * largest(xp.abs(value - utility) / size)) * spread
 
     def proves(sign: int) -> Array:
         shifted = utility + sign * width
-        value = soften(problem.backup(nudge(shifted, sign * eta), sign * eta), tau, terminal)[0]
+        q = problem.backup(nudge(shifted, sign * eta), sign * eta)
+        own = xp.where(policy > 0, policy * q, 0).sum(1) + entropy
+        value = soften(q, tau, terminal)[0] if sign > 0 else own
         return every(sign * (nudge(value, sign * eta) - shifted) + eta * tau <= 0)
 
-    return xp.where(proves(1) & proves(-1), largest(width + eta * xp.abs(utility)), xp.inf)
+    return xp.where(proves(1) & proves(-1), 2 * largest(width + eta * xp.abs(utility)), xp.inf)
 
 
 class _Newton(NamedTuple):

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxgamma.errors import InputError
-from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.model.policy import check_policy
 from jaxgamma.runtime.backend import untransformed
 from jaxgamma.runtime.control import scan
@@ -46,9 +46,7 @@ class Recursion(NamedTuple):
 def first_model(model: Model) -> MDP:
     """The model at step 0, which gives the shapes and the names."""
     first = model(0) if callable(model) else model
-    if not isinstance(first, MDP):
-        kind = type(first).__name__
-        raise InputError(f"The model must be an MDP or a function of the step to one, not {kind}.")
+    require_model(first)
     return first
 
 
@@ -198,8 +196,7 @@ class _Changing(NamedTuple):
 
     def _at(self, t: Any) -> _Moment:
         mdp = self.model(t) if callable(self.model) else self.model
-        if not isinstance(mdp, MDP):
-            raise InputError(f"The model must be an MDP, not {type(mdp).__name__}.")
+        require_model(mdp)
         if mdp.reward.shape != self.first.reward.shape:
             shapes = f"{mdp.reward.shape}, not {self.first.reward.shape}"
             raise InputError(f"The model's batch axes, states and actions are {shapes}.")

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import log_expit
@@ -80,3 +81,42 @@ def test_segments_pay_the_reward_of_the_step_that_happened(form):
     gamble = jg.MDP(FORMS[form](index, probability), reward, 0.9)
     seen = jg.Segments([[[0, 0], [1, 0]], [[0, 0], [-1, -1]]], [[[0, 0], [2, 0]]] * 2)
     assert_allclose(seen.log_likelihood(gamble), -np.log1p(np.exp([-20, -10])))
+
+
+def test_logged_numbers_are_names_and_are_not_taken_for_positions():
+    log = pd.DataFrame({"id": 0, "time": range(101), "state": "s", "action": [1] * 80 + [0] * 21})
+    with pytest.warns(UserWarning, match="no column reward"):
+        mdp = jg.from_log(log, discount=0.5).replace(reward=[[np.log(4), 0]])
+    named = jg.Choices(log["state"][:100], log["action"][:100].astype(str))
+    assert_allclose(np.exp(named.log_likelihood(mdp)), [0.8] * 80 + [0.2] * 20)
+    for evidence in (
+        jg.Choices(log["state"], log["action"]),
+        jg.Segments([[[0, 1]]], [[[0, 0]]]),
+        jg.Segments([[["s", 1]]], [[["s", "0"]]]),
+    ):
+        with pytest.raises(ValueError, match="could be a position or a name"):
+            evidence.loss(mdp)
+
+
+def test_every_kind_of_evidence_takes_names():
+    cliff, policies = jg.examples.cliff(), [[0, 0, 0], [0, 1, 1], [0, 0, 1]]
+    named = ["stay", ["stay", "down", "down"], {"middle": "stay", "high": "down"}]
+    values = np.arange(9.0).reshape(3, 3)
+    for by_name, by_position in (
+        (
+            jg.Utilities(named, values, prefix=[["stay"]] * 3),
+            jg.Utilities(policies, values, prefix=[policies[:1]] * 3),
+        ),
+        (
+            jg.Preferences(named, [[2, "high"]], [[1, "low"]]),
+            jg.Preferences(policies, [[2, 2]], [[1, 0]]),
+        ),
+        (
+            jg.Segments([[["low", "stay"], [-1, -1]]], [[["high", "stay"], ["high", "down"]]]),
+            jg.Segments([[[0, 0], [-1, -1]]], [[[2, 0], [2, 1]]]),
+        ),
+    ):
+        assert by_position.loss(cliff) > 1
+        assert_allclose(by_name.loss(cliff), by_position.loss(cliff))
+    with pytest.raises(ValueError, match="Did you mean 'high'"):
+        jg.Choices(["hihg"], ["stay"]).loss(cliff)

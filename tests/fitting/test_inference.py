@@ -129,3 +129,17 @@ def test_bad_clusters(options, cause):
     found = jg.Fit(None, np.zeros(2), 0.0, None, True, False, 0)
     with pytest.raises(ValueError, match=cause):
         jg.standard_errors(LOGIT, jg.Choices([0, 1, 2], [0, 1, 0]), found, **options)
+
+
+def test_a_function_gets_errors_only_as_a_negative_log_likelihood():
+    coin = jg.Parametric(0.0, lambda x: jg.MDP(np.ones((1, 2, 1)), [[0, x]], 0.5))
+
+    def loss(mdp):
+        return 2 * (mdp.reward[0, 1] - 3) ** 2  # One observation of 3, with a deviation of 0.5.
+
+    found = jg.fit(coin, loss)
+    assert_allclose(jg.standard_errors(coin, loss, found, negative_log_likelihood=True), 0.5)
+    for report in jg.standard_errors, jg.covariance, jg.summary:
+        for evidence in loss, [jg.Choices([0], [1]), jg.Utilities([[1]], [[6]])]:
+            with pytest.raises(ValueError, match="negative_log_likelihood=True"):
+                report(coin, evidence, found)

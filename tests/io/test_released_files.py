@@ -38,3 +38,16 @@ def test_a_reward_by_next_state_is_kept():
     mdp = jg.load(STORED / "successors-0.2.0.npz")
     first_only = jg.Successors(mdp.transition.index, np.broadcast_to([1.0, 0], (3, 1, 2)))
     assert_array_equal(mdp.replace(transition=first_only).reward[:, 0], [0, 2, 4])
+
+
+@pytest.mark.parametrize("name", ["rates-0.3.0.npz", "rates-0.3.0.csv"])
+def test_a_model_in_continuous_time_from_0_3_0(name):
+    machine = jg.load(STORED / name)
+    assert_allclose(jg.evaluate(machine), np.linalg.solve([[1.5, -1], [-3, 3.5]], [1, 0]))
+    assert_allclose(jg.distribution(machine, None, "up", times=[50.0]), [[0.75, 0.25]])
+
+
+def test_an_episode_from_0_3_0_has_the_numbers_that_it_had():
+    mdp = jg.load(STORED / "episode-0.3.0.npz")
+    assert mdp.ends is None
+    assert_allclose(jg.evaluate(mdp), [5, 3.5])

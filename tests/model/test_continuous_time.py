@@ -122,3 +122,40 @@ def test_an_action_with_no_jumps_is_drawn_once_and_not_again():
     assert_allclose(jg.distribution(mdp, half, 1, times=[5.0]), [[0, 1]])
     with pytest.raises(ValueError, match="may never jump"):
         jg.stationary(jg.induced_chain(mdp, half), None, 0)
+
+
+def test_costs_and_features_are_rates():
+    idle = jg.from_rates(np.zeros((1, 2, 1)), [[0, 2]], 0.1)
+    found = jg.solve_constrained(idle, 0, [[[0, 1]]], [4])
+    assert_allclose([found.utility, found.costs[0], found.prices[0]], [8, 4, 2])
+    machine = jg.from_rates([[0, 1], [3, 0]], discount_rate=0.5)
+    generator = np.array([[-1, 1], [3, -3]])
+    time = jg.successor(machine, features=np.eye(2)[:, None])
+    assert_allclose(time, np.linalg.inv(0.5 * np.eye(2) - generator))
+    absorbed = jg.successor(jg.from_rates([[0, 4], [0, 0]]), features=np.eye(2)[:, None])
+    assert_allclose(absorbed, [[0.25, np.nan], [0, np.nan]])
+
+
+@pytest.mark.parametrize(
+    "rates", [[[-1, 3], [1, -3]], [[-3, 1], [0, -2]], [[-1.01, 1], [0, 0]], [[-0.3, 0.2], [0, 0]]]
+)
+def test_a_diagonal_that_does_not_balance_its_row_is_refused(rates):
+    for given in rates, scipy.sparse.csr_array(np.array(rates)):
+        with pytest.raises(ValueError, match=r"rates\[state=0.*transpose it.*add a state"):
+            jg.from_rates(given)
+
+
+def test_the_rounding_of_a_published_generator_is_forgiven():
+    rates = np.zeros((4, 4))
+    rates[:3] = [-0.1154, 0.1019, 0.0083, 0.0051], [0.33, -1, 0.33, 0.33], [0, 617.3, -1234, 616.7]
+    assert_allclose(jg.from_rates(rates).transition[1, 0], [1 / 3, 0, 1 / 3, 1 / 3])
+
+
+def test_a_mixture_of_rates_is_not_taken_for_one_rate():
+    mdp = jg.from_rates([[[0, 0.1], [0, 10]], [[0, 0], [0, 0]]])
+    policy = np.full((2, 2), 0.5)
+    still_there = jg.distribution(mdp, policy, 0, times=[1.0])[0, 0]
+    assert_allclose(still_there, (np.exp(-0.1) + np.exp(-10)) / 2)
+    jg.save("chain.npz", jg.induced_chain(mdp, policy))
+    with pytest.raises(ValueError, match=r"state=0.*mixes actions whose rates differ"):
+        jg.distribution(jg.load("chain.npz"), None, 0, times=[1.0])

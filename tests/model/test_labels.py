@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
@@ -163,3 +164,20 @@ def test_names_that_are_numbers():
 def test_simulate_checks_its_start(start, cause):
     with pytest.raises(ValueError, match=cause):
         jg.simulate(jax.random.key(0), NAMED, [0, 0, 1], start, 1)
+
+
+def test_a_polars_frame_goes_by_its_labels():
+    moves = pl.DataFrame({"wet": [0.1, 0.5], "dry": [0.9, 0.5]})
+    named = moves.insert_column(0, pl.Series("from", ["dry", "wet"]))[::-1]
+    paid = pl.DataFrame({"state": ["wet", "dry"], "reward": [0, 1]})
+    for frame in named.drop("from")[::-1], named:
+        chain = jg.markov_chain(frame, paid, 0.9, states=["dry", "wet"])
+        assert_allclose(chain.transition[:, 0], [[0.9, 0.1], [0.5, 0.5]])
+        assert_allclose(chain.reward[:, 0], [1, 0])
+    assert jg.markov_chain(named.drop("from")).states == ("wet", "dry")
+    cliff = jg.examples.cliff()
+    for policy in (
+        pl.DataFrame({"down": [0.0, 1, 1], "stay": [1.0, 0, 0]}),
+        pl.DataFrame({"state": ["high", "low", "middle"], "action": ["down", "stay", "down"]}),
+    ):
+        assert_allclose(jg.evaluate(cliff, policy), [100, 80, 70])

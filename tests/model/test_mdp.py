@@ -114,3 +114,14 @@ def test_random_models(family, successors):
     assert_allclose(
         radii(jg.random_mdp(jax.random.key(0), 5, 2, batch=(50,), family=family, radius=1.5)), 1.5
     )
+
+
+def test_the_gradient_of_a_model_can_be_printed():
+    gradient = jax.grad(lambda mdp: mdp.reward.sum(), allow_int=True)(jg.examples.cliff())
+    assert repr(gradient) == "MDP(3 states, 2 actions, float64)"
+    assert gradient._repr_html_() is None
+
+
+def test_a_name_that_a_table_cannot_give_back_is_not_saved():
+    with pytest.raises(ValueError, match="cannot be kept in a table"):
+        jg.save("nul.csv", jg.markov_chain([[1]], states=["a\0b"]))

@@ -143,3 +143,12 @@ def test_settling_some_of_the_time_shows_in_the_policy():
     mdp, costs = episodic([[0, 1]], [[0, 5]], [[0, 1]])
     found = jg.solve_constrained(mdp, 0, costs, [0.25])
     assert_allclose([found.utility, *found.policy[0]], [1.25, 0, 0.25])
+
+
+@pytest.mark.parametrize("growth", [1, 1.5])
+def test_a_cost_in_a_state_that_never_ends_is_paid_for_ever(growth):
+    choice = jg.MDP(np.eye(3)[[[1, 2], [1, 1], [2, 2]]], [[10, 3], [0, 0], [0, 0]], [growth, 1, 1])
+    found = jg.solve_constrained(choice, 0, [[[0, 0], [1, 1], [0, 0]]], [2])
+    assert (found.status, found.utility, found.costs[0]) == (jg.Status.OK, 3, 0)
+    drift = jg.markov_chain([[0.5, 0.5], [0, 1]], [2, 0], [growth, 1])
+    assert jg.solve_constrained(drift, 0, [[[0], [3]]], [100]).status == jg.Status.INFEASIBLE

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import entr
 
 import jaxgamma as jg
 from tests import oracle
@@ -179,6 +180,11 @@ def test_the_soft_optimum_solves_its_equation_and_has_one_status(route):
                 np.log((np.exp(q) * model.available).sum(1)), found.utility[i], atol=1e-12
             )
             assert found.error_bound[i] < 1e-10
+            policy = oracle.exact(found.policy[i])
+            policy /= policy.sum(1, keepdims=True)
+            paid = (policy * model.reward).sum(1) + oracle.exact(entr(found.policy[i]).sum(1))
+            own = oracle.utility((policy[..., None] * model.kernel).sum(1), paid)
+            assert abs(own - oracle.exact(found.utility[i])).max() <= found.error_bound[i]
 
 
 @SOME_ROUTES
@@ -196,6 +202,7 @@ def test_the_best_gain_is_the_limit_of_patient_utilities(route):
 
         best = np.max([gain(policy) for policy in model.policies()], 0)
         assert_allclose([found.gain[i], gain(found.policy[i])], [best] * 2, atol=1e-13)
+        assert (best - gain(found.policy[i]) <= found.error_bound[i] + 1e-18).all()
 
 
 @SOME_ROUTES
@@ -216,6 +223,7 @@ def test_total_reward_is_the_optimum_wherever_every_policy_ends(route):
     for i, (_, best, admissible) in enumerate(truths()[1][:60]):
         if admissible and ARRAYS[2][i].max() <= 1:
             assert_allclose(found.utility[i], oracle.as_floats(best), atol=1e-13)
+            assert max(best - truths()[0][i].utility(found.policy[i])) <= found.error_bound[i]
             checked += 1
     assert checked > 5
 
@@ -242,9 +250,12 @@ def test_a_chain_step_by_step_in_sum_and_in_the_long_run(route):
 @pytest.mark.parametrize("route", ["plain", pytest.param("jit", marks=pytest.mark.slow)])
 def test_a_limit_that_does_not_bind_leaves_the_optimum(route):
     admissible = np.flatnonzero([admissible for *_, admissible in truths()[1]])[:20]
-    mdp, costs = build(4, np.float64)[admissible], np.ones((1, 4, 2))
+    mdp = build(4, np.float64)[admissible]
+    costs = np.ones((1, 4, 2)) * ~np.asarray(mdp.terminal)[:, None, :, None]
     found = ROUTES[route](lambda mdp: jg.solve_constrained(mdp, 0, costs, [1e6]), mdp)
     assert_allclose(found.utility, [float(truths()[1][i][1][0]) for i in admissible], atol=1e-12)
+    for i, policy, utility in zip(admissible, found.policy, found.utility, strict=True):
+        assert_allclose(float(truths()[0][i].utility(policy.argmax(1))[0]), utility, atol=1e-12)
 
 
 @pytest.mark.parametrize("family", ["dense", "sparse", "deterministic"])

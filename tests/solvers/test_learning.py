@@ -123,3 +123,23 @@ def test_with_features_the_first_estimate_is_still_a_utility(features, initial):
 def test_a_function_that_gives_a_bad_step_size_is_refused():
     with pytest.raises(ValueError, match=r"step_size\(1\) is -1"):
         jg.q_learning(jax.random.key(0), jg.examples.cliff(), 2, step_size=[0.1, -1].__getitem__)
+
+
+@pytest.mark.parametrize("scales", [[0.1, 0.1], [1e-9, 1e9]])
+def test_the_scale_of_the_features_does_not_matter(scales):
+    chain = jg.markov_chain(np.full((2, 2), 0.5), [1, 3], 0.5)
+    found = jg.td_learning(jax.random.key(0), chain, None, 10_000, features=np.diag(scales))
+    assert_allclose(found, [3, 5], atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "discount", "features"), [([1, 1], 0.9, [1, 2]), ([1, 0], [0.25, 3], [1, 1])]
+)
+def test_linear_td_is_stable_by_default(rows, discount, features):
+    chain, features = jg.markov_chain(np.eye(2)[rows], 1, discount), np.array(features)
+    system = np.eye(2) - np.reshape(discount, (-1, 1)) * np.eye(2)[rows]
+    visits = np.linalg.inv(system)
+    weighted = features * visits.sum(0) / visits.sum(1)
+    expected = features * weighted.sum() / (weighted @ system @ features)
+    found = jg.td_learning(jax.random.key(0), chain, None, 100_000, features=features[:, None])
+    assert_allclose(found, expected, rtol=0.01)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxgamma as jg
+from tests import oracle
 
 
 def best_policy(transition, reward, gamma):
@@ -70,3 +71,33 @@ def test_total_reward_sees_a_small_gain_inside_a_loop_of_large_rewards():
     assert (
         jg.solve_total(jg.MDP(transition, [[1, 1e18], [-2e18, -2e18]], 1)).utility == np.inf
     ).all()
+
+
+def three_ways(transition, reward, discount):
+    """The solutions of a batch of 20 models: one by one, together, and under `jit`."""
+    batch = jg.MDP(transition, reward, discount)
+    alone = jax.tree.map(lambda *x: np.stack(x), *map(jg.solve, batch))
+    return batch, jax.device_get([alone, jg.solve(batch), jax.jit(jg.solve)(batch)])
+
+
+def test_of_two_actions_with_one_row_the_one_that_pays_more_is_taken():
+    cases = [(1, 1.01, 1 - 1e-12), (1, 1 + 1e-6, 1 - 1e-8), (1, 1 + 1e-12, 1 - 1e-12)]
+    cases += [(1e-300, 2e-300, 0.5), (-2, -1.99, 1 - 1e-12)]
+    *rewards, gamma = np.array(cases * 4).T
+    reward = np.broadcast_to(np.stack(rewards, 1)[:, None], (20, 3, 2))
+    for found in three_ways(np.full((20, 3, 2, 3), [0.5, 0.25, 0.25]), reward, gamma)[1]:
+        assert (found.policy == 1).all()
+
+
+def test_the_bound_covers_what_a_nearly_tied_policy_loses():
+    rng, pairs = np.random.default_rng(0), (20, 3, 2)
+    patience = 10.0 ** -rng.integers(6, 13, 20)
+    reward = 1 + rng.integers(-100, 100, pairs) * 2.2e-16 / patience[:, None, None]
+    reward[::4] = 1e-300 * rng.normal(size=(5, 3, 2))
+    patience[::4] = 0.1
+    batch, solutions = three_ways(np.eye(3)[rng.integers(3, size=pairs)], reward, 1 - patience)
+    for i, model in enumerate(map(oracle.Exact, jax.device_get(batch))):
+        best = model.solve()[1]
+        for found in solutions:
+            assert max(best - model.utility(found.policy[i])) <= found.error_bound[i]
+            assert i % 4 or model.utility(found.policy[i]) == list(best)

@@ -107,7 +107,7 @@ def test_naors_queue():
 
 def test_naors_queue_under_a_limit():
     rates, fees, length = naor()
-    queue, costs = jg.from_rates(rates, fees, 0.05), jg.from_rates(rates, length, 0.05).reward
+    queue, costs = jg.from_rates(rates, fees, 0.05), np.broadcast_to(length, fees.shape)
     found = jg.solve_constrained(queue, 0, [costs], [30])
     assert_allclose(
         [found.utility, *found.prices, *found.costs], [230.954546037, 2.00181867, 30], rtol=3e-9

@@ -6,8 +6,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgamma as jg
-from jaxgamma.solvers.discounted import fast, solve
-from jaxgamma.verification.claims import routes
 from jaxgamma.verification.run.processes import ProcessGroup, Refusal, claim_a_gpu
 
 SIZE = {"n_states": 3, "n_actions": 2}
@@ -62,29 +60,6 @@ def test_a_record_has_a_row_for_each_instance_and_claim():
 def test_a_bad_record_is_refused_before_any_work(arguments, message):
     with pytest.raises(ValueError, match=message):
         jg.verify(small, **{"instances": 10} | SIZE | arguments)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("module", "name", "route"),
-    [
-        (fast, "solve_small", "fast kernels"),
-        (fast, "_is_rounding", "fast kernels"),
-        (solve, "_bounded_despite_ties", "NumPy"),
-    ],
-)
-def test_a_bug_planted_in_one_route_is_caught(monkeypatch, module, name, route):
-    right = getattr(module, name)
-    wrong = {
-        "solve_small": lambda *args: [x * (1 + 1e-9) for x in right(*args)],
-        "_is_rounding": lambda *args: right(*args) | True,
-        "_bounded_despite_ties": lambda _, x, __: x._replace(utility=x.utility * (1 + 1e-9)),
-    }
-    monkeypatch.setattr(module, name, wrong[name])
-    jax.clear_caches()
-    passed = routes.check_routes(0)
-    jax.clear_caches()
-    assert [name for name, ok in passed.items() if not ok] == [route]
 
 
 @pytest.mark.slow

@@ -41,9 +41,28 @@ def test_the_paper_holds_on_both_sides_of_the_boundary():
     assert 0.3 < report.coverage["inadmissible"] < 0.7
     assert report.coverage["discount_above_one"] > 0.5
     assert len(report.wrong_variants) == 14
-    assert report.routes == {"general kernels": True, "fast kernels": True, "NumPy": True}
+    assert list(report.routes.values()) == [True] * 12
     assert report["theorem-4-as-printed"].violated > 300
     assert list(report) == [*jg.paper_claims, "theorem-4-as-printed"]
+
+
+def test_a_wrong_plain_call_fails_the_run(monkeypatch):
+    right = jg.successor
+    monkeypatch.setitem(vars(jg), "successor", lambda *x: np.asarray(right(*x)) * (1 + 1e-7))
+    report = jg.verify(instances=200, **SIZE)
+    assert not report.ok
+    assert report.failures[0] == "a plain call of successor on one model gave a wrong answer"
+
+
+def test_the_instance_shown_is_the_one_checked_whatever_the_kind_of_key():
+    def numbers(model, key):
+        return {"t": model.transition[1, 1, 0], "r": model.reward[1, 1], "d": model.discount.sum()}
+
+    with jax.default_prng_impl("rbg"):
+        report = jg.verify(small_reward, instances=500, record=numbers, **SIZE)
+    recorded = jg.to_frame(report)
+    for name, values in jax.vmap(numbers)(*report.instance(np.arange(500))).items():
+        assert_allclose(recorded[name], values, rtol=1e-13)
 
 
 def verdicts(report):

@@ -42,8 +42,9 @@ class StandIn(NamedTuple):
 
     rows: "Listed"
     discount: Any
-    stored: Callable[[Any, Array], tuple[Any, Array]] = lambda rows, discount: (rows, discount)
-    """From the checked rows and discount, the transition and discount to store."""
+    ends: Any
+    stored: Callable[[Any, Array, Any], tuple[Any, ...]] = lambda *checked: checked
+    """From the checked rows, discount and ends, the three arrays to store."""
 
 
 class Form(ABC):
@@ -67,7 +68,7 @@ class Form(ABC):
         return type(other) is type(self)
 
     @abstractmethod
-    def stand_in(self, reward: Any, discount: Any) -> StandIn: ...
+    def stand_in(self, reward: Any, discount: Any, ends: Any) -> StandIn: ...
 
     @abstractmethod
     def matrix(
@@ -160,6 +161,13 @@ class Listed(Form):
         """
 
     @abstractmethod
+    def with_copies(self, diverted: ByEntry) -> Any:
+        """The transition of one instance in which state s has an absorbing copy, S + s.
+
+        That share of each step leads to the copy of its next state.
+        """
+
+    @abstractmethod
     def with_returns(self) -> Self:
         """With an entry, perhaps of 0, by which each state and action returns to its state."""
 
@@ -167,8 +175,8 @@ class Listed(Form):
     def arrays(self) -> dict[str, Array]:
         """By their names in an archive."""
 
-    def stand_in(self, reward: Any, discount: Any) -> StandIn:
-        return StandIn(self, discount)
+    def stand_in(self, reward: Any, discount: Any, ends: Any) -> StandIn:
+        return StandIn(self, discount, ends)
 
     def spread(self, x: Array) -> ByEntry:
         """Each pair's number, from `[...,S,A]`, for its entries."""

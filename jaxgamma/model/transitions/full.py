@@ -86,6 +86,12 @@ class Full(Listed):
         exact = (steps * by_step).sum(1, keepdims=True) / xp.where(transition > 0, transition, 1)
         return transition, xp.where(transition > 0, exact, mean)
 
+    def with_copies(self, diverted: Array) -> Array:
+        (size, n_actions, _), dtype = self.probability.shape, self.probability.dtype
+        rows = xp.concatenate([self.probability * (1 - diverted), self.probability * diverted], 2)
+        copies = xp.repeat(xp.eye(size, 2 * size, size, dtype)[:, None], n_actions, 1)
+        return xp.concatenate([rows, copies])
+
     def with_returns(self) -> Self:
         return self
 

@@ -65,24 +65,26 @@ class Implicit(Form):
     def checked_shape(self) -> tuple[int, ...]:
         return self.operator.n_states, self.operator.n_actions, 1
 
-    def stand_in(self, reward: Any, discount: Any) -> StandIn:
+    def stand_in(self, reward: Any, discount: Any, ends: Any) -> StandIn:
         """Each row has one entry, its sum: on the diagonal if the row only returns to its state."""
         dtype = working_dtype(*jax.tree.leaves(self.operator.params), reward, discount)
         operator, n_states = _prepare(self.operator, dtype), self.operator.n_states
         discount = cast(as_array("discount", discount), dtype)
-        tomorrow = n_states > 1 and discount.shape == (1, 1, n_states)
-        if as_array("reward", reward).ndim > 2 or (discount.ndim > 2 and not tomorrow):
+        by_step = [discount] if ends is None else [discount, as_array("ends", ends)]
+        tomorrow = n_states > 1 and any(x.shape == (1, 1, n_states) for x in by_step)
+        fits = (x.shape in ((), (1, 1, n_states)) if tomorrow else x.ndim <= 2 for x in by_step)
+        if as_array("reward", reward).ndim > 2 or not all(fits):
             raise InputError(
-                "With an Operator, reward is at most [S, A], "
-                "and discount at most [S, A] or [1, 1, S]."
+                "With an Operator, reward is at most [S, A]. The discount, together with any ends, "
+                "is at most [S, A] or [1, 1, S]."
             )
-        discount = discount[0, 0] if tomorrow else discount
+        discount, *rest = (x[0, 0] if x.ndim == 3 else x for x in by_step)
         index, sums = _survey(operator, (discount == 1).any(), discount)
 
-        def stored(_: Any, discount: Array) -> tuple[Operator, Array]:
-            return operator, discount[None, None, :, 0] if tomorrow else discount
+        def stored(_: Any, *arrays: Any) -> tuple[Any, ...]:
+            return operator, *jax.tree.map(lambda x: x[None, None, :, 0] if tomorrow else x, arrays)
 
-        return StandIn(Padded(index, sums), discount, stored)
+        return StandIn(Padded(index, sums), discount, rest[0] if rest else None, stored)
 
     def matrix(self, discount: Array, available: Array, terminal: Array) -> MatrixFree:
         operator, tomorrow = self.operator, discount.ndim == 3
@@ -102,11 +104,9 @@ class Implicit(Form):
         return discount[0, 0, following]
 
     def mixed(self, weights: Array, discount: Array) -> tuple[Operator, Array]:
-        """It has no Γ by step, so where actions differ in Γ, each counts in proportion to it."""
+        """It holds no Γ by step, so the actions that a state mixes must have the same Γ(s,a)."""
         if discount.ndim == 2:
-            mean = (weights * discount).sum(1, keepdims=True)
-            weights = xp.where(mean > 0, weights * discount / xp.where(mean > 0, mean, 1), weights)
-            discount = mean
+            discount = (weights * discount).sum(1, keepdims=True)
         expect, params = _Mixture(self.operator.expect), (weights, *self.operator.params)
         return Operator(expect, self.operator.n_states, 1, params), discount
 

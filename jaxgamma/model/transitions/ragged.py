@@ -204,6 +204,22 @@ class Ragged(Listed, Stored):
         by_step = self.spread(discount) if discount.ndim == 2 else discount
         return type(self)(*arrays, 1, self.width * self.n_actions), by_step
 
+    def with_copies(self, diverted: ByEntry) -> Self:
+        size, n_actions = self._pairs
+        rows = xp.arange(size * n_actions, dtype=np.int32)
+
+        def laid_out(kept: Array, moved: Array, of_copies: Array) -> Array:
+            return xp.concatenate([xp.stack([kept, moved], -1).ravel(), of_copies])[None, None]
+
+        chances = self.probability * (1 - diverted), self.probability * diverted
+        return type(self)(
+            xp.concatenate([2 * self.starts, 2 * self.index.size + 1 + rows]),
+            laid_out(self.index, self.index + size, size + rows // n_actions),
+            laid_out(*chances, xp.ones_like(rows, self.probability.dtype)),
+            n_actions,
+            2 * self.width,
+        )
+
     def with_returns(self) -> Self:
         """Of one instance whose rows are concrete."""
         starts, n_rows = np.asarray(self.starts), self.starts.shape[-1] - 1

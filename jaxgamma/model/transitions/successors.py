@@ -121,6 +121,15 @@ class Padded(Listed):
         index, probability, discount = (choose(x, action)[:, None] for x in arrays)
         return Successors(index, probability), discount
 
+    def with_copies(self, diverted: Array) -> Successors:
+        size, probability = len(self.index), self.probability
+        index = xp.concatenate([self.index, self.index + size], 2)
+        chance = xp.concatenate([probability * (1 - diverted), probability * diverted], 2)
+        own = xp.arange(size, 2 * size, dtype=index.dtype)[:, None, None]
+        first = (xp.arange(index.shape[2]) == 0).astype(chance.dtype)
+        pairs = (index, own), (chance, first)
+        return Successors(*(xp.concatenate([x, xp.broadcast_to(y, x.shape)]) for x, y in pairs))
+
     def with_returns(self) -> Self:
         shape = (*self.index.shape[:-1], 1)
         own = xp.broadcast_to(xp.arange(shape[-3], dtype=self.index.dtype)[:, None, None], shape)

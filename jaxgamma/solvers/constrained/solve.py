@@ -11,11 +11,20 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.decimals import Unsolved
 from jaxgamma.linalg.derivative import linear_solve, with_derivatives_of
+from jaxgamma.linalg.leaky import Leaky
 from jaxgamma.model.arrays import as_array
-from jaxgamma.model.dynamics import grows, is_contracting, is_valid, with_rows, without_functions
+from jaxgamma.model.dynamics import (
+    discounted_rows,
+    grows,
+    is_contracting,
+    is_valid,
+    total_over_a_step,
+    with_rows,
+    without_functions,
+)
 from jaxgamma.model.mdp import MDP, unchecked
-from jaxgamma.model.policy import follow
-from jaxgamma.runtime.backend import cast, xp
+from jaxgamma.model.policy import follow_for_ever
+from jaxgamma.runtime.backend import cast, stop_gradient, xp
 from jaxgamma.runtime.dispatch import run
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.routes import Needs
@@ -45,7 +54,7 @@ class Constrained(NamedTuple):
     than 1, and the rest is the probability of staying in the loop.
     """
     costs: Float[Array, "... C"]
-    """The discounted sum of each cost, from the start."""
+    """The discounted sum of each cost from the start or, in continuous time, its integral."""
     prices: Float[Array, "... C"]
     """Shadow prices: the utility that one more unit of each limit would add. None is negative."""
     status: Int[Array, "..."]
@@ -55,7 +64,8 @@ def solve_constrained(mdp: MDP, start: Any, costs: Any, limits: Any) -> Constrai
     """The policy with the best utility from `start`, among those whose costs are within limits.
 
     Costs are discounted by the same Γ as rewards, and the best policy is stochastic in general. If
-    no policy meets the limits, the status is `INFEASIBLE`.
+    no policy meets the limits, the status is `INFEASIBLE`. A cost in a terminal state is paid at
+    every step for ever, so give such a state no cost unless you mean that.
 
     Where every Γ is at most 1, utility and costs are total reward from `start`, as they are in
     `solve_total`. The status is `DIVERGENT` if the best policy has a total that is not finite.
@@ -67,6 +77,7 @@ def solve_constrained(mdp: MDP, start: Any, costs: Any, limits: Any) -> Constrai
         mdp: The model.
         start: As for `distribution`.
         costs: C costs, as an array `[...,C,S,A]`. For a lower limit, negate the cost and its limit.
+            In continuous time, they are rates, as the reward of `from_rates` is.
         limits: `[...,C]`, the largest total that each cost may have. inf means no limit.
 
     >>> model = jg.MDP(np.ones((1, 2, 1)), reward=[[0, 2]], discount=0.9)
@@ -110,13 +121,16 @@ class _Vertex(NamedTuple):
 def _visits(mdp: MDP, policy: Array, root: Any, start: Array) -> Float[Array, " S"]:
     """The discounted visits to each state: from `start` or, for a loop, during one turn."""
     is_root, ones = xp.arange(mdp.n_states) == root, xp.ones_like(start)
-    matrix = follow(mdp, policy).matrix.scale(ones, ones * ~is_root)
+    leaky = follow_for_ever(mdp, policy).matrix
+    returning = stop_gradient(leaky.apply(ones * is_root))
+    matrix = Leaky(leaky.matrix.scale(ones, ones * ~is_root), leaky.leak + returning)
     return linear_solve(matrix, xp.where(root < 0, start, is_root), transposed=True)
 
 
 def _solve_constrained(mdp: MDP, start: Array, costs: Array, limits: Array) -> Constrained:
     inputs, (start, sound) = (mdp, start, costs, limits), masked_start(start)
-    paid = xp.where(mdp.available, xp.concatenate([mdp.reward[None], costs]), 0)
+    costs = xp.moveaxis(xp.where(mdp.available[None], costs, 0), 0, 2)
+    paid = xp.concatenate([mdp.reward[None], xp.moveaxis(total_over_a_step(mdp, costs), 2, 0)])
     sound &= is_valid(mdp) & xp.isfinite(paid).all() & ~xp.isnan(limits).any()
     paid = xp.where(sound, paid, 0)
     like = jax.ShapeDtypeStruct((*mdp.reward.shape, len(paid)), paid.dtype)
@@ -163,9 +177,13 @@ def _mix(mdp: MDP, start: Any, paid: Any, limits: Any, sound: Any) -> Any:
     try:
         if not sound:
             raise Failure(Status.INVALID)
-        if is_contracting(mdp) or grows(mdp).any():
-            return _mix_discounted(mdp, start, paid, limits.astype(float))
-        return _mix_totals(with_rows(mdp), start, paid, limits.astype(float))
+        costly, limits = mdp.terminal[:, None] & (paid != 0).any(0), limits.astype(float)
+        if grows(mdp).any():
+            return _mix_discounted(_avoiding(costly, mdp, start, paid, limits), start, paid, limits)
+        mdp = unchecked(mdp, terminal=mdp.terminal & ~costly.any(1))
+        if is_contracting(mdp):
+            return _mix_discounted(mdp, start, paid, limits)
+        return _mix_totals(with_rows(mdp), start, paid, limits)
     except Failure as failure:
         status = failure.status
     except Unsolved:
@@ -174,6 +192,24 @@ def _mix(mdp: MDP, start: Any, paid: Any, limits: Any, sound: Any) -> Any:
         status = Status.INVALID
     none, zeros = np.full((len(paid), mdp.n_states), -1), np.zeros(len(paid))
     return _Vertex._make([none, none[:, 0], zeros, zeros, none[0], none[0] > 0, status])
+
+
+def _avoiding(costly: Any, mdp: MDP, start: Any, paid: Any, limits: Any) -> MDP:
+    """The model without those actions of terminal states, or any that leave no way round them."""
+    from jaxgamma.linalg.graph import lasting
+    from jaxgamma.solvers.constrained.mixture import Failure
+
+    if not costly.any():
+        return mdp
+    limited = paid[1:][limits < np.inf][:, costly]
+    if (limited < 0).any() or not limited.any(0).all():  # Then no limit rules such an action out.
+        raise Failure(Status.DIVERGENT)
+    allowed = lasting(discounted_rows(mdp), np.asarray(mdp.available & ~costly))
+    lost: Any = ~allowed.any(1, keepdims=True)
+    if start[lost[:, 0]].any():
+        raise Failure(Status.INFEASIBLE)
+    available = np.where(lost, mdp.available, allowed)
+    return unchecked(mdp, available=available, terminal=mdp.terminal | lost[:, 0])
 
 
 def _mix_discounted(mdp: MDP, start: Any, paid: Any, limits: Any) -> _Vertex:

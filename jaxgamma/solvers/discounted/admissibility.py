@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.linalg.lanes import best, every, first_near_best, largest
-from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import either, repeat
 from jaxgamma.runtime.dispatch import Retry, run
@@ -48,6 +48,7 @@ def certify(mdp: MDP) -> Certificate:
     >>> print(jg.certify(jg.examples.slippery_cliff()).admissible)
     True
     """
+    require_model(mdp)
     return run(_certify, mdp.batch_shape, mdp, retry=Retry(after_fast=_is_not_admissible))
 
 

@@ -9,10 +9,19 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.derivative import fixed_point
+from jaxgamma.linalg.leaky import Leaky
 from jaxgamma.linalg.matrix import Matrix
-from jaxgamma.model.dynamics import discounted, is_valid, require_rows
+from jaxgamma.model.dynamics import discounted, is_valid, require_rows, total_over_a_step
 from jaxgamma.model.mdp import MDP
-from jaxgamma.model.policy import Chain, Policy, check_policy, follow, probabilities
+from jaxgamma.model.policy import (
+    Chain,
+    LeakyChain,
+    Policy,
+    check_policy,
+    follow,
+    follow_for_ever,
+    probabilities,
+)
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.control import each_column, scan
 from jaxgamma.runtime.dispatch import run
@@ -30,6 +39,9 @@ def evaluate(mdp: MDP, policy: Any = None, *, prefix: Any = None) -> Float[Array
     The utility is the sum r + M r + M² r + …, where r is the policy's reward and M is its matrix of
     discounted transitions Γ·T. The result is NaN in exactly those states from which I + M + M² + …
     diverges, or from which the policy reaches an unavailable action.
+
+    If no Γ that the policy uses is above 1, the result keeps its digits however long the horizon
+    is, as with rare events or stiff rates. So do those of `successor` and `occupancy`.
 
     Args:
         mdp: The model.
@@ -57,21 +69,21 @@ def _evaluate(mdp: MDP, policy: Policy, prefix: Policy | None) -> Array:
         undefined = impossible | matrix.leads_to(undefined, reward.dtype) | ~xp.isfinite(utility)
         return (xp.where(undefined, 0, utility), undefined), None
 
-    utility, undefined = chain_utility(follow(mdp, policy))
+    utility, undefined = chain_utility(follow_for_ever(mdp, policy))
     if prefix is not None:
         (utility, undefined), _ = scan(step_back, (utility, undefined), prefix, reverse=True)
     return nan_where(undefined, utility, (mdp, policy, prefix))
 
 
-def chain_utility(chain: Chain) -> tuple[Float[Array, " S"], Bool[Array, " S"]]:
+def chain_utility(chain: LeakyChain) -> tuple[Float[Array, " S"], Bool[Array, " S"]]:
     """The utility, with zeros where it is undefined, and where that is."""
     utility, undefined = tiled(_SUM, chain.reward, chain)
     return fixed_point(_backup, (chain, undefined), utility), undefined
 
 
-def _backup(params: tuple[Chain, Array], utility: Array) -> tuple[Array, Matrix]:
+def _backup(params: tuple[LeakyChain, Array], utility: Array) -> tuple[Array, Leaky]:
     (matrix, reward, _), undefined = params
-    matrix = matrix.scale(xp.where(undefined, 0, xp.ones_like(reward)))
+    matrix = matrix.without(undefined)
     return xp.where(undefined, 0, reward) + matrix.apply(utility), matrix
 
 
@@ -116,13 +128,15 @@ def successor(mdp: MDP, policy: Any = None, *, features: Any = None) -> Float[Ar
 
     `S[s,t]` is the discounted number of visits to the state t from the state s, so the utility is S
     times the policy's reward. A terminal state is visited once. A row is NaN exactly where
-    `evaluate` is NaN.
+    `evaluate` is NaN. In continuous time, a visit lasts until the next jump, and counts as 1.
 
     Args:
         mdp: The model.
         policy: As for `evaluate`.
         features: `[...,S,A,F]`. If given, the result is the discounted sum of each feature,
             `[...,S,F]`. No `[S,S]` matrix is then formed, so the model may have any size or form.
+            In continuous time, features are rates, and the result is their discounted integral. It
+            is NaN where the process can reach a terminal state in which the rate is not 0.
 
     >>> print(jg.successor(jg.examples.cliff(), [0, 1, 0]).round(2))
     [[10.  0.  0.]
@@ -143,19 +157,25 @@ def successor(mdp: MDP, policy: Any = None, *, features: Any = None) -> Float[Ar
 
 
 def _successor_features(mdp: MDP, policy: Policy, features: Float[Array, "S A F"]) -> Array:
-    chain, weights = follow(mdp, policy), probabilities(mdp, policy)[..., None]
-    paid = (weights * xp.where(mdp.available[..., None], features, 0)).sum(1)
+    chain, weights = follow_for_ever(mdp, policy), probabilities(mdp, policy)[..., None]
+    amounts = total_over_a_step(mdp, xp.where(mdp.available[..., None], features, 0))
+    paid = (weights * amounts).sum(1)
     chain = chain.for_solving() if on_host() else chain  # One factorisation serves every feature.
     if not paid.size:
         return paid
-    sums, undefined = each_column(lambda x: chain_utility(chain._replace(reward=x)), paid)
+
+    def summed(reward: Array) -> tuple[Array, Array]:
+        never_stops = mdp._timing is not None and mdp.terminal & (reward != 0)
+        return chain_utility(LeakyChain(chain.matrix, reward, chain.impossible | never_stops))
+
+    sums, undefined = each_column(summed, paid)
     return nan_where(undefined, sums, (mdp, policy, features))
 
 
 def _successor(mdp: MDP, policy: Policy) -> Array:
-    chain = follow(mdp, policy)
-    entries = chain.matrix.in_full()
-    inverse, undefined = tiled(_INVERT, chain.reward, Dense(entries), chain.impossible)
+    leaky, reward, impossible = follow_for_ever(mdp, policy)
+    entries = leaky.matrix.in_full()
+    inverse, undefined = tiled(_INVERT, reward, Leaky(Dense(entries), leaky.leak), impossible)
     inverse = inverse if on_host() else _inverse(entries, inverse)
     return nan_where(undefined[:, None], inverse, (mdp, policy))
 
@@ -174,18 +194,18 @@ def _inverse_jvp(
     return inverse, jnp.einsum("ij,jk,kl->il", inverse, tangents[0], inverse, precision="highest")
 
 
-def sum_rewards(chain: Chain) -> tuple[Float[Array, "S B"], Bool[Array, "S B"]]:
+def sum_rewards(chain: LeakyChain) -> tuple[Float[Array, "S B"], Bool[Array, "S B"]]:
     """The utility, with zeros where it is undefined, and where that is."""
-    found = chain.matrix.series(chain.reward)
-    undefined = found.failed | reach_impossible(chain)
-    return xp.where(undefined, 0, found.total), undefined
+    total, failed = chain.matrix.summed(chain.reward)
+    undefined = failed | reach_impossible(chain)
+    return xp.where(undefined, 0, total), undefined
 
 
-def reach_impossible(chain: Chain) -> Bool[Array, "S B"]:
+def reach_impossible(chain: Chain | LeakyChain) -> Bool[Array, "S B"]:
     return chain.matrix.reaching(chain.impossible, chain.reward.dtype)
 
 
-def invert(matrix: Dense, impossible: Array) -> tuple[Float[Array, "S S B"], Bool[Array, "S B"]]:
+def invert(matrix: Leaky, impossible: Array) -> tuple[Float[Array, "S S B"], Bool[Array, "S B"]]:
     """(I − M)⁻¹, with zeros in the rows where it is undefined, and which those are."""
     inverse, failed = matrix.inverse()
     undefined = failed | matrix.reaching(impossible, inverse.dtype)

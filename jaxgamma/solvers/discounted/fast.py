@@ -15,8 +15,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.linalg.elimination import factorise, solve_small
 from jaxgamma.linalg.lanes import best, choose, every, first_near_best, largest, one_hot, some
-from jaxgamma.linalg.matrix import SINGULAR, Matrix, size_floor
-from jaxgamma.model.policy import Chain
+from jaxgamma.linalg.matrix import SINGULAR, Matrix, ordinary_horizon, size_floor
+from jaxgamma.model.policy import LeakyChain
 from jaxgamma.runtime.backend import dot, on_cpu, xp
 from jaxgamma.runtime.control import as_own_kernel, repeat, times, when
 from jaxgamma.solvers.discounted.problem import MARGIN, Task
@@ -103,9 +103,9 @@ class _Sum(NamedTuple):
     rounds: Int[Array, ""]
 
 
-def sum_rewards_quickly(chain: Chain) -> tuple[Vector, Bool[Array, "S *B"]]:
+def sum_rewards_quickly(chain: LeakyChain) -> tuple[Vector, Bool[Array, "S *B"]]:
     """Like `sum_rewards`. Where it gives up, it calls every state undefined."""
-    matrix, reward, impossible = chain
+    matrix, reward, impossible = chain.matrix.matrix, chain.reward, chain.impossible
 
     def directly() -> tuple[Vector, Vector]:
         (utility,), horizon = solve_directly(matrix, reward)
@@ -128,7 +128,8 @@ def sum_rewards_quickly(chain: Chain) -> tuple[Vector, Bool[Array, "S *B"]]:
         )
     else:
         utility, horizon = directly()
-    ok = every(is_short(horizon) & ~impossible & is_modest(utility))
+    keeps_its_digits = is_short(horizon) & (horizon <= ordinary_horizon(horizon.dtype))
+    ok = every(keeps_its_digits & ~impossible & is_modest(utility))
     ok &= has_no_negative_entry(matrix, reward)
     return xp.where(ok, utility, 0), xp.broadcast_to(~ok, reward.shape)
 
@@ -221,10 +222,12 @@ def optimise_quickly(
     else:
         is_near = shortfall <= 2 * TIE * eps * (scale * horizon + xp.abs(task.reward))
         in_doubt = is_near & (shortfall > _SURELY_TIED * eps * xp.abs(utility)[:, None])
+    own = choose(task.reward, found.policy)[:, None]
+    in_doubt |= is_near & (task.reward > own + _SURELY_TIED * eps * xp.abs(own))
     ok = found.is_optimal & ~some((in_doubt & (task.reward > -xp.inf)).any(1)) & (bound < xp.inf)
     ok &= max_steps >= _round_limit(len(utility))
     if tolerance is not None:  # The last term is the most that the general kernel's bound can be.
-        ok &= xp.maximum(bound, 16 * eta * scale * horizon**2) <= tolerance
+        ok &= xp.maximum(bound, 32 * eta * scale * horizon**2) <= tolerance
     status = xp.where(ok, Status.OK, Status.NOT_CONVERGED).astype(xp.int32)
     return Optimum(utility, found.q, found.policy, status, bound, found.steps)
 
@@ -233,10 +236,10 @@ def _error_bound(task: Task, found: PolicySearch, eta: float, paid: Vector) -> F
     """As in `bounds`, with a multiple of the horizon for the width. One product proves it."""
     utility, gain = found.utility, found.q - found.utility[:, None]
     residual = choose(gain, found.policy)
-    needed = 2 * xp.abs(residual) + 3 * eta * (paid + xp.abs(utility))
+    needed = 2 * xp.abs(residual) + 2 * eta * (paid + xp.abs(utility))
     width = (largest(needed) + size_floor(utility.dtype)) * found.horizon
     slack = eta * xp.where(task.reward > -xp.inf, xp.abs(task.reward), 0)
     slack += (1 + 2 * eta) * task.matrix.apply(width + eta * xp.abs(utility))
     gain = xp.where(one_hot(found.policy, gain.shape[1]), xp.abs(gain), gain)
     holds = every((gain + slack <= (1 - eta) * width[:, None]).all(1))
-    return xp.where(holds, largest(width), xp.inf)
+    return xp.where(holds, 2 * largest(width), xp.inf)

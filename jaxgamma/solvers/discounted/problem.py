@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgamma.linalg.lanes import every
-from jaxgamma.linalg.matrix import Matrix, RowChoices
+from jaxgamma.linalg.lanes import every, largest
+from jaxgamma.linalg.matrix import Matrix, RowChoices, size_floor
 from jaxgamma.model.dynamics import discounted, is_contracting, is_sound_pair
 from jaxgamma.model.mdp import MDP
 from jaxgamma.runtime.backend import xp
@@ -79,6 +79,14 @@ class Problem(NamedTuple):
     def paying(self, reward: Float[Array, "S #A B"] | float) -> "Problem":
         """The same problem with other rewards."""
         return self._replace(reward=xp.where(self.reward > -xp.inf, reward, self.reward))
+
+
+def magnification(reward: Float[Array, "S A *B"]) -> Float[Array, "*B"]:
+    """A power of two by which to multiply rewards that are so tiny that `size_floor` hides them."""
+    limits, amounts = xp.finfo(reward.dtype), xp.where(reward > -xp.inf, xp.abs(reward), 0)
+    top = largest(largest(amounts))
+    is_tiny = (top > 0) & (top < size_floor(reward.dtype) / limits.eps)
+    return xp.where(is_tiny, limits.tiny**-0.5, 1).astype(reward.dtype)
 
 
 def nudge(x: Array, share: Array | float) -> Array:

@@ -17,7 +17,7 @@ from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.derivative import linear_solve, series_of, with_derivatives_of
 from jaxgamma.linalg.lanes import best, every, first_near_best, largest, some
 from jaxgamma.linalg.matrix import SINGULAR, Matrix, OneRow, RowChoices
-from jaxgamma.model.mdp import MDP
+from jaxgamma.model.mdp import MDP, require_model
 from jaxgamma.model.policy import Policy, check_policy, follow
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import either, repeat
@@ -43,6 +43,7 @@ def spectral_radius(mdp: MDP, policy: Any = None) -> Float[Array, "..."]:
     >>> print(f"{jg.spectral_radius(jg.examples.slippery_cliff(discount=1.9)):.4f}")
     0.9500
     """
+    require_model(mdp)
     policy, shared = (None, True) if policy is None else check_policy(mdp, policy)
     return run(_radius, mdp.batch_shape, mdp, policy, shared=(False, shared), retry=RETRY_NAN)
 

@@ -22,7 +22,14 @@ from jaxgamma.solvers.arguments import check_initial, check_limits
 from jaxgamma.solvers.discounted.bounds import error_bound_stage
 from jaxgamma.solvers.discounted.evaluation import backup, with_derivative
 from jaxgamma.solvers.discounted.fast import optimise_quickly
-from jaxgamma.solvers.discounted.problem import STOP, Problem, Task, step_limit, task_of
+from jaxgamma.solvers.discounted.problem import (
+    STOP,
+    Problem,
+    Task,
+    magnification,
+    step_limit,
+    task_of,
+)
 from jaxgamma.solvers.discounted.stages import run_stages
 from jaxgamma.solvers.discounted.ties import best_policy, lowest_tied_stage, optimum_stages
 from jaxgamma.solvers.discounted.warm_start import warm_start
@@ -95,11 +102,16 @@ def _bounded_despite_ties(mdp: MDP, found: Optimum, max_steps: Array) -> Optimum
     from jaxgamma.solvers.total.optimum import best_total  # Other models do not wait for SciPy.
     from jaxgamma.solvers.total.process import process_of
 
+    process, taken = process_of(mdp), np.asarray(one_hot(found.policy, mdp.n_actions))
     try:
-        total, _ = best_total(process_of(mdp), int(max_steps), may_stay=False)
+        best, own = (
+            best_total(x, int(max_steps), may_stay=False)[0]
+            for x in (process, process.restricted(taken))
+        )
     except (Unsolved, OverflowError):
         return found
-    bound = (abs(total.utility - found.utility) + total.error).max()
+    error, loss = abs(best.utility - found.utility), best.utility - own.utility + own.error
+    bound = (np.maximum(error, loss) + best.error).max()
     bound *= 1 + 4 * np.finfo(found.utility.dtype).eps
     return found._replace(error_bound=xp.asarray(bound if bound >= 0 else xp.inf, found.q.dtype))
 
@@ -128,6 +140,8 @@ def optimise(
     task: Task, initial: Array | None, tolerance: Array | None, max_steps: Array
 ) -> Optimum:
     """The general kernel, which has lanes. Without a tolerance, no error bound is proved."""
+    factor = magnification(task.reward)
+    task = task._replace(reward=factor * task.reward)
     problem, start = Problem.from_task(task), warm_start(task.matrix, task.reward, initial)
     stages = optimum_stages(problem, start, max_steps, may_loop=~task.contracting)
     stages.append(lowest_tied_stage(problem, task.contracting))
@@ -135,8 +149,9 @@ def optimise(
         stages.append(error_bound_stage(problem))
     progress = run_stages(problem, start, stages)
     (_, series, status, steps), bound = progress.found, progress.error_bound
-    q = problem.backup(series.total)
-    found = Optimum(series.total, q, progress.policy, status, bound, steps)
+    utility, q = series.total / factor, problem.backup(series.total) / factor
+    bound = bound / factor + xp.finfo(bound.dtype).tiny  # The quotients may underflow.
+    found = Optimum(utility, q, progress.policy, status, bound, steps)
     return finish(found, task.contracting, tolerance)
 
 

@@ -3,13 +3,14 @@
 Policy iteration compares sums R + K u, so it cannot see a gain below the rounding of u. Such a gain
 matters in float32, where it can be large, and in an undiscounted loop, which collects it for ever.
 Where actions really tie, the lowest-numbered is reported, so that every route gives one policy.
+The error bound covers whatever that choice loses.
 """
 
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxgamma.linalg.lanes import choose, every, first_true, largest, one_hot, some
+from jaxgamma.linalg.lanes import best, choose, every, first_true, largest, one_hot, some
 from jaxgamma.runtime.backend import certainly, xp
 from jaxgamma.runtime.control import either, when
 from jaxgamma.solvers.discounted.iteration import Outcome
@@ -143,7 +144,7 @@ def lowest_tied_stage(problem: Problem, contracting: Array) -> Stage:
 
     def ask(progress: Progress) -> tuple[Progress, Request]:
         found, is_first_try = progress.found, progress.candidate[:1] == STOP
-        lowest = first_true(progress.tied)
+        lowest = _first_tied(problem, progress.tied)
         candidate = xp.where(is_first_try, lowest, progress.candidate)
         policy = xp.where(
             contracting, lowest, xp.where(is_first_try, found.policy, progress.policy)
@@ -154,8 +155,8 @@ def lowest_tied_stage(problem: Problem, contracting: Array) -> Stage:
         return progress._replace(policy=policy, candidate=candidate), request
 
     def use(progress: Progress, _: Request, tried: Outcome) -> Progress:
-        best = progress.found.series
-        least = best.total - 2 * TIE * xp.finfo(best.total.dtype).eps * best.spread
+        total, spread = progress.found.series.total, progress.found.series.spread
+        least = total - 2 * TIE * xp.finfo(total.dtype).eps * spread
         attains = ~tried.series.failed & (tried.series.total >= least)
         return progress._replace(
             policy=xp.where(every(attains), progress.candidate, progress.policy),
@@ -163,6 +164,23 @@ def lowest_tied_stage(problem: Problem, contracting: Array) -> Stage:
         )
 
     return Stage(ask, use, most_turns=2)
+
+
+def _first_tied(problem: Problem, tied: Pairs) -> Int[Array, "S B"]:
+    """The first tied action, unless another has the same row of K and pays more.
+
+    Two such actions differ by their rewards alone, however large the utility and its rounding are.
+    Rows count as the same if they give the same product with a vector that has no pattern.
+    """
+    first, dtype = first_true(tied), problem.reward.dtype
+    if certainly(lambda: (tied.sum(1) == 1).all()):
+        return first
+    states = xp.arange(len(tied), dtype=dtype)[:, None] + xp.zeros_like(problem.reward[:, 0])
+    product = problem.matrix.apply(2 + xp.sin(states**2))
+    same = tied & (xp.abs(product - choose(product, first)[:, None]) <= problem.rounding * product)
+    top = best(xp.where(same, problem.reward, -xp.inf))[0][:, None]
+    pays_most = problem.reward >= top - TIE * xp.finfo(dtype).eps * xp.abs(top)
+    return xp.where((same & pays_most).any(1), first_true(same & pays_most), first)
 
 
 def _heading_for(

@@ -66,8 +66,9 @@ def _attempt(process: Process, start: Policy, limit: int, budget: Budget) -> tup
     ]
     exact = all(x <= _EXACT[0] * y + _EXACT[1] for x, y in zip(gap, size, strict=True))
     utilities, sizes, gaps = (np.array(x, float) for x in (utility, size, gap))
-    # Entries that are each off by a share η move a sum of visits by less than 2·S·η.
-    error = gaps * 2 + 2 * len(policy) * process.rounding * sizes
+    # Entries that are each off by a share η move a sum of visits by less than 2·S·η. That holds for
+    # the policy and for the optimum, so the policy may lose twice as much.
+    error = gaps * 2 + 4 * len(policy) * process.rounding * sizes
     return Answer(utilities, np.array(policy), error, steps), exact
 
 

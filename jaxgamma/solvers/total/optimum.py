@@ -14,6 +14,7 @@ from jaxgamma.linalg.compressed import Compressed
 from jaxgamma.linalg.decimals import Unsolved
 from jaxgamma.linalg.graph import States
 from jaxgamma.solvers.discounted.iteration import Outcome
+from jaxgamma.solvers.discounted.problem import magnification
 from jaxgamma.solvers.discounted.warm_start import warm_start
 from jaxgamma.solvers.results import Status
 from jaxgamma.solvers.total.decimals import optimise_in_decimals
@@ -86,6 +87,10 @@ _FOR_AN_ANSWER, _FOR_A_POOR_BOUND, _FOR_A_BOUND = 3 * 10**7, 10**7, 10**6
 
 
 def optimise(process: Process, max_steps: int) -> Answer:
+    if (factor := magnification(process.reward)) != 1:
+        larger = optimise(process._replace(reward=factor * process.reward), max_steps)
+        error = larger.error / factor + np.finfo(float).tiny
+        return larger._replace(utility=larger.utility / factor, error=error)
     process = process.without_waiting()
     matrix = process.matrix()
     start = _first_policy(process, matrix)
@@ -142,7 +147,7 @@ def _ceiling(process: Process) -> Vector:
 
 
 def _error(process: Process, matrix: Compressed, utility: Vector, policy: Policy) -> Vector:
-    """The two tests of `discounted.bounds`, with û and the widths kept apart."""
+    """The two tests of `discounted.bounds`, with û and the two widths kept apart."""
     (gain, doubt), eta = process.gains(utility), process.rounding
     taken, paid = matrix.take(policy), chosen(gain, policy)
     reach = taken.series(abs(paid[:, None]) + chosen(doubt, policy)[:, None])
@@ -175,4 +180,4 @@ def _error(process: Process, matrix: Compressed, utility: Vector, policy: Policy
             above = np.minimum(above, width)
             break
         size, policy = worst.series.size, worst.policy
-    return np.maximum(above, -below).clip(0) + eta * abs(utility)
+    return above.clip(0) + (-below).clip(0) + eta * abs(utility)

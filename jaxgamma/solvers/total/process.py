@@ -10,7 +10,7 @@ from jaxgamma.linalg import graph
 from jaxgamma.linalg.compressed import Compressed
 from jaxgamma.linalg.graph import Pairs, States
 from jaxgamma.linalg.iterative import SPARE_TERMS, laneless
-from jaxgamma.model.dynamics import require_rows
+from jaxgamma.model.dynamics import leak, require_rows
 from jaxgamma.model.mdp import MDP
 from jaxgamma.solvers.discounted.iteration import Outcome
 from jaxgamma.solvers.discounted.problem import Problem, Start
@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     utility: Vector
     policy: Policy
     error: Vector
-    """A bound for each state, or inf."""
+    """For each state, a bound on the error of the utility and on the policy's loss, or inf."""
     steps: int
 
 
@@ -49,13 +49,14 @@ class Process(NamedTuple):
         target: np.ndarray,
         chance: np.ndarray,
         going_on: np.ndarray,
+        ending: np.ndarray,
         reward: ByPair,
     ) -> Self:
-        """`pair` is s·A + a, and `going_on` the share of a step's chance that does not end."""
+        """`pair` is s·A + a. `going_on` and `ending` are the two shares of a step's chance."""
         chance = chance / np.bincount(pair, chance)[pair]
         rows = csr_array((chance * going_on, (pair, target)), (reward.size, len(reward)))
         rows.eliminate_zeros()
-        ending = np.bincount(pair, chance * (1 - going_on), reward.size).reshape(reward.shape)
+        ending = np.bincount(pair, chance * ending, reward.size).reshape(reward.shape)
         terms = np.bincount(pair).max() + SPARE_TERMS + 2
         return cls(rows, reward, ending, terms * np.finfo(float).eps)
 
@@ -148,10 +149,15 @@ def process_of(mdp: MDP, visit_terminal: bool = False) -> Process:
     rows = require_rows(mdp, "total reward")
     steps, terminal = rows.listing(), np.asarray(mdp.terminal)
     ends = terminal[steps.state if visit_terminal else steps.next_state]
+    discount = steps.pick(mdp.discount).astype(float)
+    lacking = 1 - discount
+    if mdp._timing is not None and mdp.discount.ndim == 2:  # The rates give it more exactly.
+        lacking = steps.pick(leak(mdp)).astype(float)
     return Process.from_steps(
         steps.state * mdp.n_actions + steps.action,
         steps.next_state,
         steps.pick(rows.probability).astype(float),
-        np.where(ends, 0, steps.pick(mdp.discount).astype(float)),
+        np.where(ends, 0, discount),
+        np.where(ends, 1, lacking),
         np.where(mdp.available, mdp.reward.astype(float), -np.inf),
     )

@@ -10,7 +10,7 @@ from jaxgamma.linalg.decimals import Unsolved
 from jaxgamma.linalg.derivative import with_derivatives_of
 from jaxgamma.model.dynamics import grows, is_contracting, is_valid, with_rows
 from jaxgamma.model.labels import labels
-from jaxgamma.model.mdp import MDP
+from jaxgamma.model.mdp import MDP, require_model
 from jaxgamma.model.transitions import form_of
 from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.dispatch import is_cheap_to_read, run, to_host
@@ -34,7 +34,7 @@ def solve_total(mdp: MDP, *, max_steps: Any = None) -> Solution:
     cancel, or a gamble between the two infinities. The status is then `DIVERGENT`, and the other
     states keep their numbers.
 
-    `error_bound` covers the finite utilities, and derivatives are those of the policy found. The
+    `error_bound` covers the states with a finite utility. Derivatives are those of the policy. The
     solver runs on the CPU, one instance at a time, even under `jit` and `vmap`.
 
     Args:
@@ -48,6 +48,7 @@ def solve_total(mdp: MDP, *, max_steps: Any = None) -> Solution:
     >>> print(jg.solve_total(wait_or_leave).utility, jg.solve(wait_or_leave).utility)
     [0. 0.] [-5.  0.]
     """
+    require_model(mdp)
     if not mdp.batch_shape and is_cheap_to_read(mdp):
         with host():
             _refuse_growth(arrays := to_host(mdp))

@@ -16,6 +16,7 @@ from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import require_count
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.runtime.machine import require_memory
+from jaxgamma.runtime.random_numbers import repeatable
 from jaxgamma.text import counted
 from jaxgamma.verification.claims.check import Claim, Inputs, Verdict
 from jaxgamma.verification.claims.check import judge as verdict_of
@@ -176,7 +177,7 @@ class _Search:
         model, inputs = jax.device_put((trial.model, trial.inputs))
         if trial.point is not None:
             model = MDP(model.transition, model.reward, model.discount, model.available)
-        key = jax.random.wrap_key_data(trial.key_data)
+        key = repeatable(trial.key_data)
         check = self.claim(model, key if inputs is None else inputs)
         violated = verdict_of("claim", check)[0] == Verdict.VIOLATED
         return Counterexample(model, key, check, inputs) if violated else None

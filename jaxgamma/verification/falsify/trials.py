@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.sampling import FAMILIES, planted_discount, shape_family
 from jaxgamma.runtime.backend import KEEP_NAN, host, on_cpu, optimize_for, unoptimised, xp
+from jaxgamma.runtime.random_numbers import repeatable
 from jaxgamma.runtime.user_functions import for_each
 from jaxgamma.verification.claims.check import Inputs
 from jaxgamma.verification.run.population import HARD_BASES, Draws, Sampler, assemble, hard_model
@@ -68,7 +69,7 @@ class Trial(NamedTuple):
 
     def argument(self) -> Any:
         """What the claim takes beside the model."""
-        return jax.random.wrap_key_data(self.key_data) if self.inputs is None else self.inputs
+        return repeatable(self.key_data) if self.inputs is None else self.inputs
 
 
 def pick(rows: Any, index: Any) -> Any:
@@ -89,8 +90,7 @@ def draw_trials(
     generator = np.random.default_rng([seed, *size])
 
     def keys(count: int) -> np.ndarray:
-        example = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0)))
-        return generator.integers(2**32, size=(count, *example.shape), dtype=np.uint32)
+        return generator.integers(2**32, size=(count, 2), dtype=np.uint32)
 
     if callable(models):
         drawn = _with_keys(lambda key, _: models(key, *size), keys(SAMPLES), None)
@@ -105,7 +105,7 @@ def draw_trials(
 
 def _with_keys(draw: Inputs, key_data: np.ndarray, models: Any) -> Any:
     def one(row: Any) -> Any:
-        return jax.tree.map(jnp.asarray, draw(jax.random.wrap_key_data(row[0]), row[1]))
+        return jax.tree.map(jnp.asarray, draw(repeatable(row[0]), row[1]))
 
     rows = key_data, models
     return jax.device_get(lower_for_few_calls(lambda x: for_each(one, x), rows).compile()(rows))

@@ -18,7 +18,7 @@ from jaxgamma.model.mdp import MDP
 from jaxgamma.model.sampling import FAMILIES, draw, planted_discount
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import as_own_kernel, vary
-from jaxgamma.runtime.random_numbers import normal, uniform
+from jaxgamma.runtime.random_numbers import key_from_seed, normal, uniform
 from jaxgamma.runtime.user_functions import FrozenFunction, freeze
 
 
@@ -122,7 +122,7 @@ class Population:
 
 def population_of(sampler: Sampler, n_states: int, n_actions: int) -> Population:
     """A user's own models, at one size."""
-    frozen = freeze(_AtSize(sampler, n_states, n_actions), jax.eval_shape(jax.random.key, 0))
+    frozen = freeze(_AtSize(sampler, n_states, n_actions), jax.eval_shape(key_from_seed, 0))
     return Population("custom", ("custom",), _OneFamily(frozen))
 
 
@@ -152,7 +152,7 @@ def assemble(
 ) -> MDP:
     """These models are valid by construction, so they skip the constructor's checks."""
     masks = xp.broadcast_to(available, reward.shape), xp.broadcast_to(terminal, reward.shape[:-1])
-    return MDP.tree_unflatten((None, None), (transition, reward, discount, *masks, {}, None))
+    return MDP.tree_unflatten((None, None), (transition, reward, discount, *masks, None, {}, None))
 
 
 def _admissible(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array) -> MDP:

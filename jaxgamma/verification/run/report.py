@@ -15,7 +15,6 @@ from jaxgamma.errors import InputError
 from jaxgamma.runtime.control import over_batch
 from jaxgamma.text import html_table, printable, round_up, text_table
 from jaxgamma.verification.claims.check import Inputs, Statement, SuiteClaim, Verdict
-from jaxgamma.verification.claims.paper import paper_claims
 from jaxgamma.verification.run.counts import HISTOGRAM_EDGES, Counts, Tally, rate_bound
 from jaxgamma.verification.run.coverage import Coverage, ranges_text, widest
 from jaxgamma.verification.run.plan import Part
@@ -57,7 +56,7 @@ class Report(Mapping[str, Tally]):
     _counts: Counts
     _statements: Mapping[str, Statement]
     _inputs: Inputs | None
-    _other_routes: Mapping[str, bool]
+    _public_calls: Mapping[str, bool]
     _records: Any
 
     def __getitem__(self, name: str) -> Tally:
@@ -79,11 +78,8 @@ class Report(Mapping[str, Tally]):
 
     @property
     def routes(self) -> dict[str, bool]:
-        """The ways of running the solvers that this run checked, and whether each passed."""
-        if not self._other_routes:
-            return {}
-        violated = any(self[name].violated for name in self if name in paper_claims)
-        return {"general kernels": not violated, **self._other_routes}
+        """The plain calls that this run checked, such as "solve on a batch", and which passed."""
+        return dict(self._public_calls)
 
     @property
     def failures(self) -> list[str]:
@@ -106,8 +102,8 @@ class Report(Mapping[str, Tally]):
                 if not caught
             ),
             *(
-                f"a sample got wrong answers from {name}"
-                for name, passed in self._other_routes.items()
+                f"a plain call of {name} gave a wrong answer"
+                for name, passed in self._public_calls.items()
                 if not passed
             ),
         ]
@@ -274,7 +270,7 @@ class Report(Mapping[str, Tally]):
         if held:
             notes.append(RATE_BELOW)
         if self.routes:
-            notes.append(f"Routes checked: {', '.join(self.routes)}.")
+            notes.append(calls_checked(self.routes))
         if held and self._populations == ["default"]:
             notes.append('These models are mild. For harder ones, pass models="hard".')
         return list(map(printable, notes))
@@ -284,6 +280,14 @@ class Report(Mapping[str, Tally]):
 
     def _repr_html_(self) -> str:
         return html_table(self.rows(), " ".join(self._notes()))
+
+
+def calls_checked(routes: Mapping[str, bool]) -> str:
+    *names, last = dict.fromkeys(name.split()[0] for name in routes)
+    return (
+        f"The run also called {', '.join(names)} and {last} as users do, on one model and on a "
+        "batch, and checked the answers against the definitions."
+    )
 
 
 def verdict_rows(claims: Mapping[str, Mapping[str, Any]]) -> list[tuple[str, ...]]:

@@ -19,10 +19,11 @@ from jaxgamma.verification.claims.check import (
     statement_of,
 )
 from jaxgamma.verification.claims.paper import default_claims
-from jaxgamma.verification.claims.routes import check_routes
+from jaxgamma.verification.claims.public_calls import check_public_calls
 from jaxgamma.verification.run.counts import Counts, Shortlist, Tally, stratum
 from jaxgamma.verification.run.coverage import SHARES, Coverage
 from jaxgamma.verification.run.plan import (
+    BUILT_IN,
     Claims,
     Job,
     Part,
@@ -116,9 +117,9 @@ def run(
     parts = plan(with_inputs(named, inputs), jobs, record)
     if records:
         records.require_room(parts)
-    with ThreadPoolExecutor(1) as pool:  # The other routes compile while the claims do.
-        of_the_paper = any(claim in default_claims.values() for claim in named.values())
-        other_routes: Any = pool.submit(lambda: check_routes(seed) if of_the_paper else {})
+    with ThreadPoolExecutor(1) as pool:  # The public calls compile while the claims do.
+        of_the_paper = any(claim in BUILT_IN.values() for claim in named.values())
+        public_calls: Any = pool.submit(lambda: check_public_calls(seed) if of_the_paper else {})
         parts = _compiled(parts)
     statements = {name: statement_of(claim) for name, claim in named.items()}
     counts = resume(parts)
@@ -133,7 +134,7 @@ def run(
         caught = try_wrong_variants(parts, seed)
     shares = {name: count / counts.examined for name, count in sorted(counts.features.items())}
     tallies = {name: counts.tallies[name] for name in named}
-    hidden = parts, counts, statements, inputs, other_routes.result(), records
+    hidden = parts, counts, statements, inputs, public_calls.result(), records
     return Report(tallies, shares, caught, seed, counts.seconds, *hidden)
 
 

@@ -32,6 +32,7 @@ from jaxgamma.runtime.backend import (
 )
 from jaxgamma.runtime.machine import free_memory, require_memory
 from jaxgamma.runtime.parallel import on_each_device
+from jaxgamma.runtime.random_numbers import key_from_seed
 from jaxgamma.runtime.routes import tile_width
 from jaxgamma.runtime.user_functions import FrozenFunction, for_each, freeze
 from jaxgamma.solvers.discounted.radius import spectral_radius
@@ -138,11 +139,11 @@ class Stream:
             drawn = dataclasses.replace(
                 self._static(), claims=(), record=False, width=1, is_short=False
             )
-            return draw(drawn, self.given, jax.random.key(seed), *numbers)
+            return draw(drawn, self.given, key_from_seed(seed), *numbers)
 
     def chunks(self, seed: int, start: int, stop: int, variant: int = 0) -> Iterator[Chunk]:
         """`start` is a multiple of `share`. One chunk runs while the one before is read."""
-        devices, key, pending = jax.local_device_count(), jax.random.key(seed), None
+        devices, key, pending = jax.local_device_count(), key_from_seed(seed), None
         for first in range(start, stop, devices * self.share):
             starts = first + self.share * np.arange(devices)
             launched = first, self._launch(starts, key, stop, variant)
@@ -233,7 +234,7 @@ _draw_once = jax.jit(_draw, static_argnums=0, compiler_options=KEEP_NAN | unopti
 
 @functools.lru_cache(maxsize=32)
 def _compile(stream: Stream, tree: Any, given: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
-    starts, key = np.zeros(jax.local_device_count(), np.int64), jax.eval_shape(jax.random.key, 0)
+    starts, key = np.zeros(jax.local_device_count(), np.int64), jax.eval_shape(key_from_seed, 0)
     options = _CPU_COMPILER_OPTIONS | (unoptimised() if stream.is_short else {})
     options = options if on_cpu() else {}
     program = on_each_device(examine_share(stream), n_shared=4, compiler_options=options)

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgamma.io.archive import write_archive
 from jaxgamma.model.mdp import MDP
+from jaxgamma.runtime.random_numbers import repeatable
 from jaxgamma.verification.claims.case import prospect_of
 from jaxgamma.verification.claims.check import Verdict, judge
 from jaxgamma.verification.claims.paper import paper_claims
@@ -38,7 +38,5 @@ def recheck(model: MDP, extras: dict[str, np.ndarray]) -> tuple[str, Verdict, fl
     name = str(extras.get("claim"))
     if name not in BUILT_IN or "key" not in extras:
         return None
-    verdict, ratio = judge(
-        name, BUILT_IN[name](model, jax.random.wrap_key_data(jnp.asarray(extras["key"])))
-    )
+    verdict, ratio = judge(name, BUILT_IN[name](model, repeatable(extras["key"])))
     return name, Verdict(int(verdict)), float(ratio)
