@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxgamma as jg
-from jaxgamma.runtime.backend import unoptimised
+from jaxgamma.runtime.compiling import OLDER_EMITTERS
 
 for option, value in {
     "jax_compilation_cache_dir": str(Path(__file__).parent / ".jax_cache"),
@@ -35,7 +35,8 @@ def pytest_configure(config):
     `verify` sets its own level of optimisation, so its tests cover the kernels as users get them.
     """
     if not config.getoption("--optimised"):
-        flags = unoptimised() | {"xla_cpu_parallel_codegen_split_count": 1}
+        flags = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+        flags |= OLDER_EMITTERS if jax.__version_info__ < (0, 11) else {}
         os.environ["XLA_FLAGS"] = " ".join(f"--{k}={v}".lower() for k, v in flags.items())
 
 

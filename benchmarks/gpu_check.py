@@ -21,7 +21,7 @@ from jax.experimental import topologies
 
 import jaxgamma as jg
 from benchmarks.suite import textbook
-from jaxgamma.runtime.backend import target
+from jaxgamma.runtime.routes import force_route
 from jaxgamma.verification.claims.paper import default_claims
 from jaxgamma.verification.run.plan import Job, plan
 from jaxgamma.verification.run.stream import examine_share
@@ -97,7 +97,7 @@ def compile_program(program: Program) -> Any:
         )
 
     if program.name == "verify":
-        with target("gpu"):
+        with force_route(platform="gpu"):
             stream = plan(default_claims, [Job(1, program.states, 2)])[0].streams[0]
             arguments = (
                 np.zeros(1, int),

@@ -1,7 +1,7 @@
 """Finite MDPs whose discount Γ(s,a) depends on state and action and may exceed 1, in JAX.
 
 Importing this package turns on JAX's float64, unless `JAX_ENABLE_X64` is set.
-Names are imported on first use, so that the command line can answer without loading JAX.
+Names are imported on first use, so that a program waits only for the parts that it needs.
 """
 
 import lazy_loader

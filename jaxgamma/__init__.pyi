@@ -21,8 +21,8 @@ from .io.frames import to_frame as to_frame
 from .io.libraries import from_gymnasium as from_gymnasium
 from .io.libraries import from_quantecon as from_quantecon
 from .io.libraries import from_toolbox as from_toolbox
+from .model.markov import markov_chain as markov_chain
 from .model.mdp import MDP as MDP
-from .model.mdp import markov_chain as markov_chain
 from .model.memory import with_memory as with_memory
 from .model.rates import from_rates as from_rates
 from .model.sampling import random_mdp as random_mdp
@@ -33,10 +33,6 @@ from .runtime.parallel import parallel as parallel
 from .runtime.settings import setup as setup
 from .solvers.average import Average as Average
 from .solvers.average import solve_average as solve_average
-from .solvers.chains import distribution as distribution
-from .solvers.chains import induced_chain as induced_chain
-from .solvers.chains import occupancy as occupancy
-from .solvers.chains import stationary as stationary
 from .solvers.constrained.solve import Constrained as Constrained
 from .solvers.constrained.solve import solve_constrained as solve_constrained
 from .solvers.discounted.admissibility import Certificate as Certificate
@@ -46,10 +42,13 @@ from .solvers.discounted.evaluation import q_values as q_values
 from .solvers.discounted.evaluation import successor as successor
 from .solvers.discounted.radius import spectral_radius as spectral_radius
 from .solvers.discounted.solve import solve as solve
+from .solvers.distribution import distribution as distribution
 from .solvers.finite import evaluate_finite as evaluate_finite
 from .solvers.finite import solve_finite as solve_finite
+from .solvers.induced import induced_chain as induced_chain
 from .solvers.learning import q_learning as q_learning
 from .solvers.learning import td_learning as td_learning
+from .solvers.occupancy import occupancy as occupancy
 from .solvers.optimizing import Gap as Gap
 from .solvers.optimizing import optimizing_mdp as optimizing_mdp
 from .solvers.optimizing import value_gap as value_gap
@@ -60,6 +59,7 @@ from .solvers.simulation import random_policy as random_policy
 from .solvers.simulation import simulate as simulate
 from .solvers.simulation import step as step
 from .solvers.soft import solve_soft as solve_soft
+from .solvers.stationary import stationary as stationary
 from .solvers.total.solve import solve_total as solve_total
 from .verification.claims.check import Check as Check
 from .verification.claims.paper import paper_claims as paper_claims

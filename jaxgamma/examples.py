@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxgamma.model.mdp import MDP, markov_chain
+from jaxgamma.model.markov import markov_chain
+from jaxgamma.model.mdp import MDP
 from jaxgamma.model.transitions import Operator
 
 __all__ = ["call_option", "cliff", "consol", "hills", "inventory", "slippery_cliff"]

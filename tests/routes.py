@@ -6,20 +6,22 @@ from unittest import mock
 import jax
 
 import jaxgamma as jg
-from jaxgamma.runtime.backend import target
-from jaxgamma.runtime.routes import Place, Route, taking
+from jaxgamma.runtime.routes import Place, Route, force_route
 
 
 @contextlib.contextmanager
 def _as_on_a_gpu():
     """With small tiles, since large batched LAPACK calls can deadlock two CPU devices."""
-    with target("gpu"), mock.patch("jaxgamma.runtime.routes._GPU_TILE_ENTRIES", 2**11):
+    with (
+        force_route(platform="gpu"),
+        mock.patch("jaxgamma.runtime.method._GPU_TILE_ENTRIES", 2**11),
+    ):
         yield
 
 
 def _way(route=None, transform=lambda f: f, on_gpu=False):
     def call(solver, *args):
-        with taking(route), _as_on_a_gpu() if on_gpu else contextlib.nullcontext():
+        with force_route(route), _as_on_a_gpu() if on_gpu else contextlib.nullcontext():
             return jax.device_get(transform(solver)(*args))
 
     return call

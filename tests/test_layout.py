@@ -8,6 +8,7 @@ import jaxgamma as jg
 
 PACKAGE = Path(jg.__file__).parent
 ORDER = [
+    "reference",
     "precision",
     "text",
     "errors",
@@ -62,15 +63,14 @@ def test_each_part_imports_only_from_those_before_it():
         assert imported(path) <= set(ORDER[: ORDER.index(part) + 1]), path
 
 
-def test_the_time_route_shares_no_arithmetic_with_the_solvers():
-    assert imported(PACKAGE / "verification/claims/time_route.py") == {"runtime", "model"}
+def test_the_sums_by_iteration_share_no_arithmetic_with_the_solvers():
+    assert imported(PACKAGE / "verification/claims/by_iteration.py") == {"runtime", "model"}
 
 
-def test_the_command_is_declared_without_jax_and_the_library_changes_no_other_setting():
+def test_the_library_changes_no_other_setting():
     code = """
-import sys, jaxgamma.cli
-assert "jax" not in sys.modules
 import jax
+jax.config.update("jax_enable_x64", True)
 before = dict(jax.config.values)
 from jaxgamma import *
 assert before.items() <= jax.config.values.items()

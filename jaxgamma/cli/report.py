@@ -11,7 +11,7 @@ from rich.console import Console
 
 from jaxgamma.cli.output import print_table
 from jaxgamma.io.atomic import replacing
-from jaxgamma.model.mdp import model_rows
+from jaxgamma.model.display import model_rows
 from jaxgamma.text import counted, printable
 from jaxgamma.verification.claims.check import Verdict
 from jaxgamma.verification.claims.statements import AS_PRINTED

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 import time
 from collections.abc import Iterator
@@ -20,8 +21,7 @@ from jaxgamma.model.dynamics import grows, is_contracting
 from jaxgamma.model.labels import labels, notice_of_terminal_states
 from jaxgamma.model.mdp import MDP
 from jaxgamma.runtime.backend import host
-from jaxgamma.runtime.dispatch import to_host
-from jaxgamma.runtime.progress import listening
+from jaxgamma.runtime.placement import to_host
 from jaxgamma.solvers.average import Average, solve_average
 from jaxgamma.solvers.discounted.admissibility import certify
 from jaxgamma.solvers.discounted.radius import spectral_radius
@@ -79,16 +79,24 @@ def _showing_rounds() -> Iterator[None]:
     """On a terminal, a line that keeps changing. In a log, a line every few seconds."""
     console, rounds, spoke = Console(stderr=True), itertools.count(1), time.monotonic()
 
-    def show(switches: int) -> None:
+    def show(record: Any) -> bool:
+        """As a filter, it keeps the record from every other handler."""
         nonlocal spoke
+        switches = int(record.args[0])
         text = f"round {next(rounds):,}: {counted(switches, 'state')} switched"
         if console.is_terminal:
             status.update(text)
         elif time.monotonic() - spoke > _QUIET_SECONDS:
             spoke = time.monotonic()
             console.print(text, highlight=False)
+        return False
 
-    with console.status("solving") as status, listening(show):
+    log = logging.getLogger("jaxgamma.rounds")
+    with console.status("solving") as status, contextlib.ExitStack() as undo:
+        undo.callback(log.setLevel, log.level)
+        undo.callback(log.removeFilter, show)
+        log.setLevel(logging.DEBUG)
+        log.addFilter(show)
         yield
 
 

@@ -14,18 +14,20 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxgamma.errors import InputError
-from jaxgamma.fitting.descent import BFGS, LBFGS, Descent, advance, begin
+from jaxgamma.fitting.descent import Descent, advance, begin
 from jaxgamma.fitting.objective import Objective, objective_of, unidentified, with_fixed_part
 from jaxgamma.fitting.parametric import Parametric, edge_margin
+from jaxgamma.fitting.search import search_for
 from jaxgamma.fitting.units import Gauge
 from jaxgamma.model.arrays import require_count
 from jaxgamma.model.mdp import MDP, unchecked
-from jaxgamma.runtime.backend import optimize_for, untransformed
+from jaxgamma.runtime.compiling import bounded_jit
+from jaxgamma.runtime.placement import untransformed
+from jaxgamma.runtime.routes import force_route
 from jaxgamma.solvers.discounted.admissibility import certify
 from jaxgamma.text import counted
 
 _MAX_STEPS = 2000
-_DENSE_PARAMETERS = 1000  # With more, an inverse Hessian costs more than the steps that it saves.
 _CLEARLY = 10  # Times the slope that counts as flat.
 _STRIDE = 25  # Steps between two reports of progress, or two chances to interrupt.
 
@@ -95,7 +97,8 @@ def fit(
         model: `tabular(...)`, or your own `Parametric`.
         evidence: `Utilities`, `Preferences`, `Segments`, `Choices`, or a function from an MDP to a
             number. With a list of these, their losses are added.
-        optimizer: Any Optax optimiser. The default is BFGS, or L-BFGS above 1,000 parameters.
+        optimizer: Any Optax optimiser but `lookahead`. The default is BFGS, or L-BFGS above 1,000
+            parameters.
         max_steps: The largest number of steps, which is 2,000 by default.
         progress: True shows the loss on standard error as it falls. A function is called with the
             step and the loss. Neither works under `jit` or `vmap`.
@@ -122,21 +125,20 @@ def fit(
         size = require_count("batch_size", batch_size)
         objective = dataclasses.replace(objective, key=key, batch_size=size)
     max_steps = _MAX_STEPS if max_steps is None else require_count("max_steps", max_steps, 0)
-    if not (size := optax.tree.size(params)):
+    if not optax.tree.size(params):
         raise InputError("The model has no parameters to fit.")
-    if optimizer is None:
-        optimizer = BFGS if size <= _DENSE_PARAMETERS else LBFGS
+    search = search_for(optimizer, params)
     if reason := unidentified(objective):
         warnings.warn(f"This evidence cannot identify Γ: {reason}", stacklevel=2)
 
-    state = begin(optimizer, params, max_steps)
+    state = begin(search, params, max_steps)
     if not untransformed():
-        found = _conclude(objective, params, advance(objective, optimizer, state, max_steps + 1))
+        found = _conclude(objective, params, advance(search, objective, state, max_steps + 1))
         return dataclasses.replace(found, params=with_fixed_part(found.params, given))
 
     report = _show if progress is True else progress
     while not state.finished:
-        state = advance(objective, optimizer, state, int(state.steps) + _STRIDE)
+        state = advance(search, objective, state, int(state.steps) + _STRIDE)
         if report and state.steps:
             report(int(state.steps) - 1, float(state.best.loss))
     if progress is True:
@@ -166,11 +168,11 @@ def _show(step: int, loss: float) -> None:
 
 
 def _conclude(objective: Objective, start: Any, state: Descent) -> Fit:
-    with optimize_for("compile_time"):  # This runs once.
+    with force_route(written_out=False):  # This runs once.
         found, admissible, near_edge = _summarise(objective, start, state)
     if not isinstance(near_edge, jax.core.Tracer) and not near_edge:
         return found
-    with optimize_for("compile_time"):
+    with force_route(written_out=False):
         at_edge = found.at_edge | near_edge & _meets_edge(objective, found, state.gauge, admissible)
     return dataclasses.replace(found, converged=found.converged & ~at_edge, at_edge=at_edge)
 
@@ -180,7 +182,7 @@ def _raised(mdp: MDP, margins: Any) -> MDP:
     return unchecked(mdp, discount=mdp.discount * (1 + margin))
 
 
-@jax.jit
+@bounded_jit
 def _summarise(objective: Objective, start: Any, state: Descent) -> tuple[Fit, Array, Array]:
     """The fit, whether its model is admissible, and whether it came to that edge or beyond."""
     best, history, steps = state.best, state.history, jnp.maximum(state.steps - 1, 0)
@@ -216,7 +218,7 @@ def _summarise(objective: Objective, start: Any, state: Descent) -> tuple[Fit, A
     return found, admissible, had_room & ~has_room
 
 
-@jax.jit
+@bounded_jit
 def _meets_edge(objective: Objective, found: Fit, gauge: Gauge, admissible: Array) -> Array:
     """Whether the edge matters to this loss, which need not involve any infinite sum.
 

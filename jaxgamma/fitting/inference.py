@@ -22,6 +22,7 @@ from jaxgamma.fitting.objective import Objective, fitted_part, objective_of
 from jaxgamma.fitting.parametric import Parametric
 from jaxgamma.fitting.units import units
 from jaxgamma.model.mdp import MDP
+from jaxgamma.runtime.compiling import bounded_jit
 
 _METHODS = "hessian", "outer", "sandwich"
 _STILL_MOVING = 0.01  # A Newton step of this many units is no rounding of a minimum.
@@ -135,7 +136,7 @@ def _numbered(clusters: Any, objective: Objective) -> Int[Array, " N"]:
     return jnp.asarray([numbers[label] for label in listed])
 
 
-@jax.jit
+@bounded_jit
 def _unit(objective: Objective, start: Any, params: Any) -> Float[Array, " P"]:
     start = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), start, params)
     unit = jnp.minimum(units(objective, start), units(objective, params))
@@ -150,7 +151,7 @@ class _Curvature(NamedTuple):
     is_saddle: Bool[Array, ""]
 
 
-@jax.jit
+@bounded_jit
 def _curvature(information: Float[Array, "P P"], jacobian: Float[Array, "Q P"]) -> _Curvature:
     chex.assert_shape(information, (jacobian.shape[1],) * 2)
     eps, diagonal = jnp.finfo(information.dtype).eps, jnp.abs(jnp.diagonal(information))
@@ -186,7 +187,7 @@ class _Point(NamedTuple):
         given, restore = ravel_pytree(self.params)
         return self.objective.build(restore(given + self.unit * offset))
 
-    @jax.jit
+    @bounded_jit
     def expansion(self, offset: Array) -> _Expansion:
         def slope_twice(x: Array) -> tuple[Array, tuple[Array, Array]]:
             loss, slope = jax.value_and_grad(lambda x: self.objective.of_model(self.model(x)))(x)
@@ -196,7 +197,7 @@ class _Point(NamedTuple):
         discount_slope = jax.grad(lambda x: self.model(x).discount.sum())(offset)
         return _Expansion(loss, slope, hessian, discount_slope)
 
-    @jax.jit
+    @bounded_jit
     def gradients(self) -> Float[Array, "N P"]:
         """Of one observation in each row."""
 
@@ -237,7 +238,7 @@ def _at_edge(point: _Point, here: _Expansion, root: Array, jacobian: Array, foun
     return runs_off | found.at_edge & (_dot(jacobian, here.discount_slope) != 0)
 
 
-@jax.jit
+@bounded_jit
 def _scores(
     each: Float[Array, "N P"], counts: Array, clusters: Array | None
 ) -> Float[Array, "N P"]:

@@ -15,7 +15,8 @@ from jaxgamma.fitting.evidence import Choices, Evidence, Segments, Utilities
 from jaxgamma.fitting.parametric import Parametric, Table
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import is_deterministic
-from jaxgamma.runtime.backend import snapshot
+from jaxgamma.runtime.compiling import bounded_jit
+from jaxgamma.runtime.placement import snapshot
 from jaxgamma.runtime.user_functions import FrozenFunction, freeze
 
 Terms = tuple[Evidence | FrozenFunction, ...]
@@ -32,7 +33,7 @@ class Objective:
     """For drawing minibatches."""
     batch_size: int | None = dataclasses.field(default=None, metadata={"static": True})
 
-    @jax.jit
+    @bounded_jit
     def __call__(self, params: Any) -> Float[Array, ""]:
         """The loss. It is traced only once, however often a program uses it."""
         return self.of_model(self.build(params)) + self.penalty_of(params)

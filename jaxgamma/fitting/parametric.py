@@ -13,16 +13,18 @@ from jaxtyping import Array, Float
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import working_dtype
+from jaxgamma.model.batches import Batched, run
 from jaxgamma.model.dynamics import discounted, is_valid, require_rows, undiscounted
 from jaxgamma.model.labels import count_axes, has_labels, labels_by_axis, names_from
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.naming import by_labels, by_state
 from jaxgamma.model.transitions import form_of
-from jaxgamma.runtime.backend import broadcast, cast, host, xp
-from jaxgamma.runtime.control import over_batch
-from jaxgamma.runtime.dispatch import is_cheap_to_read, run
+from jaxgamma.runtime.backend import host, xp
+from jaxgamma.runtime.batch_axes import over_batch
+from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.placement import broadcast, cast, is_cheap_to_read
 
 _DISCOUNTS = ("state-action", "state", "constant", "transition")
 _LOG_WEIGHT_LIMIT = 20.0  # Ratios of weights, up to e⁴⁰, stay finite in float32.
@@ -81,8 +83,11 @@ def admissible_discount(transition: Any, logits: Any, log_weights: Any) -> Float
             f"end in {pairs} and {pairs[:1]}, after the batch axes of transition if it has any."
         )
     dtype = working_dtype(mdp.reward, logits, log_weights)
-    arrays = broadcast(cast(logits, dtype), shape), broadcast(cast(log_weights, dtype), shape[:-1])
-    return run(_admissible_discount, shape[:-2], mdp, *arrays, shared=(not mdp.batch_shape,))
+    logits, log_weights = (
+        Batched(broadcast(cast(x, dtype), own), shape[:-2])
+        for x, own in ((logits, shape), (log_weights, shape[:-1]))
+    )
+    return run(_admissible_discount, mdp, logits, log_weights)
 
 
 def _admissible_discount(mdp: MDP, logits: Array, log_weights: Array) -> Array:
@@ -133,7 +138,7 @@ class Table:
     features: Float[Array, "S A F"] | None
     discount: str = dataclasses.field(metadata={"static": True})
 
-    @jax.jit
+    @bounded_jit
     def __call__(self, params: dict[str, Array]) -> MDP:
         mdp, reward = self.template, params["reward"]
         if self.features is not None:

@@ -23,18 +23,20 @@ from jaxtyping import Array, Float, Int
 from jaxgamma.errors import InputError
 from jaxgamma.fitting.evidence import Preferences, Utilities, prospect_utilities
 from jaxgamma.linalg.derivative import with_derivatives_of
+from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import without_functions
 from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.naming import states_of
 from jaxgamma.model.policy import follow, probabilities
-from jaxgamma.runtime.backend import known_value, xp
-from jaxgamma.runtime.dispatch import run
+from jaxgamma.runtime.backend import xp
+from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.placement import known_value
+from jaxgamma.runtime.primitive import tiled
 from jaxgamma.runtime.routes import Needs
-from jaxgamma.runtime.tiles import Kernel, tiled
-from jaxgamma.solvers.chains import occupancy_of
+from jaxgamma.solvers.occupancy import occupancy_of
 from jaxgamma.solvers.results import Status
 from jaxgamma.text import printable
 
@@ -141,9 +143,7 @@ def represent(environment: MDP, evidence: Preferences | Utilities) -> Representa
     )
     if not batch:
         evidence._check(environment)
-    reward, *rest = run(
-        _represent, batch, environment, evidence, shared=(False, True), needs=Needs.NUMPY
-    )
+    reward, *rest = run(_represent, environment, evidence, needs=Needs.NUMPY)
     found = Representation(unchecked(environment, reward=reward, _timing=None), *rest)
     if not batch and known_value(found.status) == Status.INVALID:
         _refuse_divergence(environment, evidence)

@@ -16,7 +16,7 @@ from jaxgamma.model.mdp import MDP
 from jaxgamma.model.naming import actions_of, numbered_policy, states_of, with_names
 from jaxgamma.model.policy import is_deterministic
 from jaxgamma.model.validation import Fault, at_fault, first_fault, non_negative, sums_to_one
-from jaxgamma.runtime.backend import known_value
+from jaxgamma.runtime.placement import known_value
 
 
 class AxisLabels(NamedTuple):

@@ -2,7 +2,7 @@
 
 Lanczos iteration on the Hessian finds the direction of least curvature. The loss is then tried
 along that line, so only a real decrease counts. The caller evaluates the loss and its gradient at
-the offsets that `Search` asks for, so that the loss is compiled only once.
+the offsets that `Probe` asks for, so that the loss is compiled only once.
 """
 
 import functools
@@ -23,7 +23,7 @@ _SQUARINGS = 24
 _dot = functools.partial(jnp.matmul, precision="highest")
 
 
-class Search(NamedTuple):
+class Probe(NamedTuple):
     direction: Vector
     basis: Float[Array, "K N"]
     """The orthonormal directions that have been used. The other rows are zero."""
@@ -38,7 +38,7 @@ class Search(NamedTuple):
     """The offset that had the lowest loss."""
 
     @classmethod
-    def begin(cls, noise: Vector) -> "Search":
+    def begin(cls, noise: Vector) -> "Probe":
         rows = jnp.zeros_like(noise) * np.zeros((min(len(noise), _MOST_PRODUCTS), 1), noise.dtype)
         first, unknown = noise / jnp.linalg.norm(noise), jnp.full_like(noise[0], jnp.inf)
         return cls(first, rows, rows, jnp.int32(0), jnp.int32(-1), unknown, rows[0])
@@ -52,7 +52,7 @@ class Search(NamedTuple):
         length = jnp.where(self.tried < 0, nudge, lengths[self.tried])
         return length * self.direction / norm(self.direction)
 
-    def after(self, nudge: float, loss: Array, change: Vector) -> "Search":
+    def after(self, nudge: float, loss: Array, change: Vector) -> "Probe":
         """The search, given the loss at `offset` and the change in the gradient."""
         lower = loss < self.lowest
         along_the_line = self._replace(
@@ -63,7 +63,7 @@ class Search(NamedTuple):
         product = change * norm(self.direction) / nudge
         return either(self.tried < 0, self._lanczos_step(product), along_the_line)
 
-    def _lanczos_step(self, product: Vector) -> "Search":
+    def _lanczos_step(self, product: Vector) -> "Probe":
         basis = self.basis.at[self.count].set(self.direction)
         products, rest = self.products.at[self.count].set(product), product
         for _ in range(2):  # Once leaves rounding errors along the basis.

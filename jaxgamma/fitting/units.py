@@ -15,8 +15,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.fitting.evidence import Evidence
 from jaxgamma.fitting.objective import Objective
-from jaxgamma.fitting.saddle import Search
+from jaxgamma.fitting.saddle import Probe
 from jaxgamma.model.mdp import unchecked
+from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.control import either, norm, repeat
 
 _SATURATED = 100  # A unit that has grown by this factor belongs to a saturated parameter.
@@ -57,11 +58,11 @@ class _Survey(NamedTuple):
     gauge: Gauge
     slopes: Float[Array, " N"]
     """At the point itself."""
-    search: Search
+    search: Probe
     evaluations: Int[Array, ""]
 
 
-@jax.jit
+@bounded_jit
 def gauge(objective: Objective, params: Any, largest_unit: Array) -> Gauge:
     """`largest_unit` keeps a unit from growing without end as a sigmoid saturates."""
     x, unravel = ravel_pytree(params)
@@ -96,7 +97,7 @@ def gauge(objective: Objective, params: Any, largest_unit: Array) -> Gauge:
 
     zeros = jnp.zeros_like(x)
     unknown = Gauge(unit, measured, zeros[0], zeros[0], zeros[0], zeros, zeros)
-    start = _Survey(unknown, zeros, Search.begin(_noise(x, np.uint32(1))), jnp.int32(0))
+    start = _Survey(unknown, zeros, Probe.begin(_noise(x, np.uint32(1))), jnp.int32(0))
     found, _, search, _ = repeat(running, look, start)
     lower = search.lowest < found.loss - _LOWER * found.tolerance(found.loss)
     return found._replace(escape=jnp.where(lower, search.escape, 0))

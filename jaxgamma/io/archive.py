@@ -12,11 +12,12 @@ import numpy as np
 from jaxgamma.errors import InputError
 from jaxgamma.io.atomic import replacing
 from jaxgamma.model.dynamics import require_rows
-from jaxgamma.model.mdp import MDP, Timing, timed, unchecked
+from jaxgamma.model.mdp import MDP, timed, unchecked
+from jaxgamma.model.timing import Timing
 from jaxgamma.model.transitions import Successors
 from jaxgamma.model.transitions.ragged import Ragged
 from jaxgamma.runtime.backend import host
-from jaxgamma.runtime.dispatch import to_host
+from jaxgamma.runtime.placement import to_host
 
 FORMAT_VERSION = 4
 """Version 2 added ragged rows, 3 continuous time, and 4 `ends` and the rest of `Timing`.

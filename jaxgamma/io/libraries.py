@@ -13,7 +13,7 @@ from jaxgamma.model.labelled import without_labels
 from jaxgamma.model.labels import count_axes, has_labels
 from jaxgamma.model.mdp import MDP, remembering
 from jaxgamma.model.replacement import UNKNOWN
-from jaxgamma.runtime.backend import cast
+from jaxgamma.runtime.placement import cast
 
 
 def from_quantecon(ddp: Any) -> MDP:

@@ -16,8 +16,9 @@ from jaxgamma.io.sheet import LEAK, TIMES, spelling_of
 from jaxgamma.model.arrays import as_array
 from jaxgamma.model.dynamics import require_rows
 from jaxgamma.model.labels import labels, notice_of_terminal_states
-from jaxgamma.model.mdp import MDP, Timing, remembering, timed, unchecked
+from jaxgamma.model.mdp import MDP, remembering, timed, unchecked
 from jaxgamma.model.replacement import UNKNOWN, discount_if_going_on
+from jaxgamma.model.timing import Timing
 from jaxgamma.runtime.backend import host
 
 _COLUMNS = "state", "action", "next_state", "probability", "reward", "discount"

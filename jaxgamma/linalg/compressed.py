@@ -14,7 +14,7 @@ from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.iterative import SPARE_TERMS, Iterative
 from jaxgamma.linalg.matrix import Cause, Series, size_floor
 from jaxgamma.linalg.sparse_lu import Factors, Fill, factorise, foresee, spreads_fast, sum_directly
-from jaxgamma.runtime.machine import in_blocks
+from jaxgamma.runtime.threads import in_blocks
 
 _TRIAL_SWEEPS = 64  # The sweeps that a Krylov method gets before a heavy factorisation.
 _FITS_IN_FULL = 5000  # Up to this many states, LAPACK is the faster where fill is heavy.

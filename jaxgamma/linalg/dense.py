@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool, Float
 from jaxgamma.linalg.elimination import Solve, eliminate, factorise
 from jaxgamma.linalg.lanes import choose, every, largest, matmul, matvec, some, total
 from jaxgamma.linalg.matrix import SINGULAR, Cause, Matrix, Series, size_floor
-from jaxgamma.runtime.backend import on_cpu, on_host, xp
-from jaxgamma.runtime.control import as_own_kernel, repeat, when
-from jaxgamma.runtime.routes import SMALL
+from jaxgamma.runtime.backend import on_host, xp
+from jaxgamma.runtime.control import repeat, when
+from jaxgamma.runtime.method import PLAIN, SMALL, Method
 
 
 class _Closure(NamedTuple):
@@ -25,38 +25,45 @@ class Dense(Matrix):
     entries: Float[Array, "*rows S B"]
     factor: Float[Array, "S A B"] | None = None
     """Multiplies each row of a model's matrix. Kept apart, it saves a copy of the entries."""
+    method: Method = PLAIN
+
+    def _holding(self, entries: Array, factor: Array | None = None) -> Self:
+        return type(self)(entries, factor, self.method)
+
+    def for_solving(self, method: Method = PLAIN) -> Matrix:
+        return dataclasses.replace(self, method=method)
 
     def apply(self, x: Array) -> Array:
-        product = matvec(self.entries, x)
+        product = matvec(self.entries, x, self.method)
         return product if self.factor is None else self.factor * product
 
     def take(self, index: Array) -> Self:
         rows = choose(self.entries, index)
-        return type(self)(
+        return self._holding(
             rows if self.factor is None else choose(self.factor, index)[:, None] * rows
         )
 
     def mix(self, weights: Array) -> Self:
         weights = weights if self.factor is None else weights * self.factor
         if on_host():
-            return type(self)(xp.einsum("sa...,sat...->st...", weights, self.entries))
-        return type(self)((weights[:, :, None] * self.entries).sum(1))
+            return self._holding(xp.einsum("sa...,sat...->st...", weights, self.entries))
+        return self._holding((weights[:, :, None] * self.entries).sum(1))
 
     def scale(self, rows: Array, columns: Array | None = None) -> Self:
         rows = rows if self.factor is None else rows * self.factor
         if columns is None and (self.factor is not None or rows.ndim > 2):
-            return type(self)(self.entries, rows)
+            return self._holding(self.entries, rows)
         if columns is None:
-            return type(self)(self.entries * rows[..., None])
+            return self._holding(self.entries * rows[..., None])
         axis = rows.ndim - columns.ndim + 1
         by_column = xp.expand_dims(columns, tuple(range(axis)))
-        return type(self)(self.entries * xp.expand_dims(rows, axis) * by_column)
+        return self._holding(self.entries * xp.expand_dims(rows, axis) * by_column)
 
     def in_full(self) -> Array:
         return self.entries if self.factor is None else self.entries * self.factor[..., None]
 
     def transpose(self) -> Self:
-        return type(self)(self.entries.swapaxes(0, 1))
+        return self._holding(self.entries.swapaxes(0, 1))
 
     def roundings(self) -> Array:
         """Lanes only."""
@@ -67,7 +74,7 @@ class Dense(Matrix):
         def count(x: Array) -> Array:
             return total(xp.moveaxis(xp.where(x > 0, 1, xp.where(x == 0, x, xp.inf)), -2, 0))
 
-        counts = as_own_kernel(count, self.entries)
+        counts = self.method.materialize(count, self.entries)
         return largest(counts if counts.ndim == 2 else largest(counts))
 
     def series(
@@ -75,7 +82,7 @@ class Dense(Matrix):
     ) -> Series:
         magnitude = (xp.abs(b) if magnitude is None else magnitude) + size_floor(b.dtype)
         # On a CPU, LAPACK must not be given several lanes.
-        if len(b) <= SMALL or (on_cpu() and b.shape[-1] > 1):
+        if len(b) <= SMALL or (not self.method.on_gpu and b.shape[-1] > 1):
             return self._by_elimination(b, magnitude)
         solve, clean = factorise(self.entries)
         found = by_solving(solve, b, magnitude)
@@ -84,18 +91,18 @@ class Dense(Matrix):
 
     def inverse(self) -> tuple[Float[Array, "S S B"], Series]:
         """(I − M)⁻¹, and the series of ones, which says where it fails. Lanes only."""
-        paths = eliminate(self.entries, halvings=2)
+        paths = eliminate(self.entries, self.method, halvings=2)
         identity = xp.eye(len(paths), dtype=paths.dtype)[..., None]
         return identity + paths, self._sizes(paths, xp.ones_like(paths[0]))
 
     def _by_elimination(self, b: Array, magnitude: Array) -> Series:
-        paths = eliminate(self.entries)
-        return self._sizes(paths, magnitude)._replace(total=b + matvec(paths, b))
+        paths = eliminate(self.entries, self.method)
+        return self._sizes(paths, magnitude)._replace(total=b + matvec(paths, b, self.method))
 
     def _sizes(self, paths: Float[Array, "S S B"], magnitude: Float[Array, "S B"]) -> Series:
         """The series on `magnitude`, from M + M² + …, and where and why it fails."""
-        size = magnitude + matvec(paths, magnitude)
-        spread = size + matvec(paths, xp.where(size < xp.inf, size, 0))
+        size = magnitude + matvec(paths, magnitude, self.method)
+        spread = size + matvec(paths, xp.where(size < xp.inf, size, 0), self.method)
         overflow = ~(spread < xp.inf)
         # Spread over size is at most the trace of S. If it seems more, a path has underflowed.
         returns = xp.diagonal(paths).T
@@ -118,11 +125,11 @@ class Dense(Matrix):
 
         def square(closure: _Closure) -> _Closure:
             counts = closure.paths.astype(xp.float32)
-            longer = closure.paths | (matmul(counts, counts) > 0)
+            longer = closure.paths | (matmul(counts, counts, self.method) > 0)
             return _Closure(longer, (longer != closure.paths).any((0, 1)) & ~longer.all((0, 1)))
 
         paths = repeat(lambda x: x.growing, square, _Closure(edges, ~edges.all((0, 1)))).paths
-        return type(self)(
+        return self._holding(
             xp.where(paths.swapaxes(0, 1)[:, None], choices, 0).reshape(entries.shape)
         )
 

@@ -16,7 +16,8 @@ from jaxtyping import Array, Float
 from jaxgamma.linalg.leaky import Leaky
 from jaxgamma.linalg.matrix import Matrix, Square
 from jaxgamma.runtime.backend import on_host, xp
-from jaxgamma.runtime.tiles import Kernel, tiled
+from jaxgamma.runtime.kernels import Kernel
+from jaxgamma.runtime.primitive import tiled
 
 T = TypeVar("T")
 Vector = Float[Array, " S"]
@@ -29,8 +30,10 @@ def sum_series(matrix: Square | Leaky, b: Float[Array, "S B"]) -> Float[Array, "
     return xp.where(failed, xp.nan, total)
 
 
-_FORWARD = Kernel(sum_series, "float S", lambda matrix, b: (matrix.for_solving(), b))
-_BACKWARD = Kernel(sum_series, "float S", lambda matrix, b: (matrix.for_solving().transpose(), b))
+_FORWARD = Kernel(sum_series, "float S", lambda method, matrix, b: (matrix.for_solving(method), b))
+_BACKWARD = Kernel(
+    sum_series, "float S", lambda method, matrix, b: (matrix.for_solving(method).transpose(), b)
+)
 
 
 def series_of(matrix: Matrix | Leaky, b: Vector, *, transposed: bool = False) -> Vector:

@@ -19,9 +19,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.linalg.lanes import add_up, matmul
-from jaxgamma.runtime.backend import on_cpu, on_host, optimizing_for_speed, xp
-from jaxgamma.runtime.control import as_own_kernel, times
-from jaxgamma.runtime.routes import MEDIUM, SMALL
+from jaxgamma.runtime.backend import on_host, xp
+from jaxgamma.runtime.control import times
+from jaxgamma.runtime.method import MEDIUM, SMALL, Method
 
 _BLOCK, _WRITTEN_OUT = 32, 8
 
@@ -29,7 +29,7 @@ Entries = Float[Array, "S S B"]
 Leak = Float[Array, "S B"] | None
 
 
-def eliminate(matrix: Entries, halvings: int = 0, leak: Leak = None) -> Entries:
+def eliminate(matrix: Entries, method: Method, halvings: int = 0, leak: Leak = None) -> Entries:
     """M + M² + …, in the rows of the states that reach no divergent class.
 
     A pivot that is not positive is raised to eps, so its state's diagonal entry ends above 1/eps.
@@ -38,18 +38,20 @@ def eliminate(matrix: Entries, halvings: int = 0, leak: Leak = None) -> Entries:
     Each halving makes a large matrix faster to run, and slower to compile.
     """
     if len(matrix) <= (MEDIUM if matrix.shape[-1] > 1 else SMALL):
-        return _by_pivots(matrix, leak)
+        return _by_pivots(matrix, method, leak)
     if halvings or on_host():
-        return _by_halves(matrix, halvings - 1, leak)
-    return _by_blocks(matrix, leak)
+        return _by_halves(matrix, method, halvings - 1, leak)
+    return _by_blocks(matrix, method, leak)
 
 
-def solve_small(matrix: Entries, *sides: Float[Array, "S B"]) -> list[Float[Array, "S B"]]:
+def solve_small(
+    matrix: Entries, method: Method, *sides: Float[Array, "S B"]
+) -> list[Float[Array, "S B"]]:
     """(I − M)⁻¹ b for each right side b. A pivot that is not positive is raised to eps.
 
     The steps are written out, so that each works on one column fewer.
     """
-    if not on_cpu():
+    if method.on_gpu:
         return _solve_entry_by_entry(matrix, sides)
     system = xp.concatenate([matrix, *(b[:, None] for b in sides)], 1)
 
@@ -58,7 +60,7 @@ def solve_small(matrix: Entries, *sides: Float[Array, "S B"]) -> list[Float[Arra
         return system[:, 1:] + (system[:, 0] * share[None])[:, None] * system[None, k, 1:]
 
     for k in range(len(matrix)):
-        system = as_own_kernel(functools.partial(drop_column, k), system)
+        system = method.materialize(functools.partial(drop_column, k), system)
     return [system[:, i] for i in range(len(sides))]
 
 
@@ -84,7 +86,7 @@ def _finite(x: Array) -> Array:
     return xp.minimum(x, xp.finfo(x.dtype).max)
 
 
-def _by_pivots(matrix: Entries, leak: Leak) -> Entries:
+def _by_pivots(matrix: Entries, method: Method, leak: Leak) -> Entries:
     size, limits = len(matrix), xp.finfo(matrix.dtype)
     matrix = matrix if leak is None else xp.concatenate([matrix, leak[:, None]], 1)
 
@@ -107,7 +109,7 @@ def _by_pivots(matrix: Entries, leak: Leak) -> Entries:
         paths = paths + column[:, None] * row[None]
         return paths, *cross(paths, k + 1)
 
-    if on_cpu() or size > _WRITTEN_OUT or leak is not None or not optimizing_for_speed():
+    if not (method.on_gpu and method.written_out) or size > _WRITTEN_OUT or leak is not None:
         return times(size, step, (matrix, *cross(matrix, 0)))[0][:, :size]
     for k in range(size):  # On a GPU, this takes one launch a step, and a loop takes four.
         column, row = cross(matrix, k)
@@ -119,24 +121,28 @@ def _sum_from(column: Array | int, rows: Float[Array, "R N B"]) -> Float[Array, 
     return xp.where(xp.arange(rows.shape[1])[None, :, None] >= column, rows, 0).sum(1)
 
 
-def _by_halves(matrix: Entries, halvings: int, leak: Leak) -> Entries:
+def _by_halves(matrix: Entries, method: Method, halvings: int, leak: Leak) -> Entries:
     """First the paths that stay in the upper half, then those that pass through the lower."""
+
+    def product(a: Array, b: Array) -> Array:
+        return matmul(_finite(a), _finite(b), method)
+
     half = len(matrix) // 2
     (upper, down), (up, lower) = (xp.split(x, [half], 1) for x in xp.split(matrix, [half]))
-    upper = eliminate(upper, halvings, None if leak is None else leak[:half] + down.sum(1))
+    upper = eliminate(upper, method, halvings, None if leak is None else leak[:half] + down.sum(1))
     if leak is not None:
-        leaked = leak[:half, None] + matmul(_finite(upper), leak[:half, None])
-        leak = leak[half:] + matmul(_finite(up), _finite(leaked))[:, 0]
-    down = down + matmul(_finite(upper), _finite(down))
-    lower = eliminate(lower + matmul(_finite(up), _finite(down)), halvings, leak)
-    up = up + matmul(_finite(up), _finite(upper))
-    up = up + matmul(_finite(lower), _finite(up))
-    upper = upper + matmul(_finite(down), _finite(up))
-    down = down + matmul(_finite(down), _finite(lower))
+        leaked = leak[:half, None] + product(upper, leak[:half, None])
+        leak = leak[half:] + product(up, leaked)[:, 0]
+    down = down + product(upper, down)
+    lower = eliminate(lower + product(up, down), method, halvings, leak)
+    up = up + product(up, upper)
+    up = up + product(lower, up)
+    upper = upper + product(down, up)
+    down = down + product(down, lower)
     return xp.concatenate([xp.concatenate(row, 1) for row in ((upper, down), (up, lower))])
 
 
-def _by_blocks(matrix: Entries, leak: Leak) -> Entries:
+def _by_blocks(matrix: Entries, method: Method, leak: Leak) -> Entries:
     size = len(matrix)
     blocks = -(-size // _BLOCK)
     width = -(-size // blocks)
@@ -150,8 +156,10 @@ def _by_blocks(matrix: Entries, leak: Leak) -> Entries:
         rows = _finite(lax.dynamic_slice_in_dim(paths, start, width, 0))
         columns = _finite(lax.dynamic_slice_in_dim(paths, start, width, 1))
         leaving = None if leak is None else _sum_from(start + width, rows)
-        corner = _finite(_by_pivots(lax.dynamic_slice_in_dim(rows, start, width, 1), leaving))
-        return paths + matmul(columns, _finite(rows + matmul(corner, rows)))
+        corner = _finite(
+            _by_pivots(lax.dynamic_slice_in_dim(rows, start, width, 1), method, leaving)
+        )
+        return paths + matmul(columns, _finite(rows + matmul(corner, rows, method)), method)
 
     return lax.fori_loop(0, blocks, step, padded)[:size, :size]
 

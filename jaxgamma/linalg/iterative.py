@@ -15,8 +15,9 @@ from jaxgamma.linalg.krylov import approximate, sum_iteratively
 from jaxgamma.linalg.lanes import choose
 from jaxgamma.linalg.matrix import Matrix, Series, Square
 from jaxgamma.runtime.backend import host, on_host, xp
+from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.control import norm, repeat, scan, times, when
-from jaxgamma.runtime.routes import Storage
+from jaxgamma.runtime.storage import Storage
 
 SPARE_TERMS = 4
 """An iterative solve must be able to get its residual below one product's rounding."""
@@ -138,13 +139,13 @@ class _Transposed(Iterated):
 _COST_OF_A_ROW = 100  # A guess, in entries.
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(bounded_jit, n_static=1)
 def _call(f: Callable[..., Array], *args: Any) -> Array:
     with host(False), jax.default_matmul_precision("highest"):
         return f(*args)
 
 
-@jax.jit
+@bounded_jit
 def _transposed_product(matrix: "MatrixFree", x: Array) -> Array:
     with host(False):
         return jax.vjp(matrix.product, x)[1](x)[0]

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxgamma.runtime.backend import dot, on_host, optimizing_for_speed, traced_once, xp
-from jaxgamma.runtime.control import as_own_kernel, highest
-from jaxgamma.runtime.routes import MEDIUM, SMALL
+from jaxgamma.runtime.backend import on_host, traced_once, xp
+from jaxgamma.runtime.control import highest
+from jaxgamma.runtime.method import MEDIUM, SMALL, Method
 
 _FEW = 8  # Up to this many alternatives, a chain of selects beats a gather.
 _FEW_COLUMNS = 12
@@ -30,11 +30,9 @@ def _folding(
 ) -> Callable[[Array], Array]:
     @traced_once
     def fold(x: Shaped[Array, "N *rest"]) -> Shaped[Array, "*rest"]:
-        if x.ndim == 1 or x.shape[-1] == 1 or len(x) > SMALL or not optimizing_for_speed():
+        if x.ndim == 1 or x.shape[-1] == 1 or len(x) > SMALL or on_host():
             return reduce(x)
-        # One number a lane is broadcast next, and XLA would compute it anew for every element.
-        folded = functools.partial(functools.reduce, op)
-        return as_own_kernel(folded, x) if x.ndim == 2 else folded(x)
+        return functools.reduce(op, x)
 
     return fold
 
@@ -46,33 +44,37 @@ some = _folding(jnp.logical_or, lambda x: x.any(0))
 every = _folding(jnp.logical_and, lambda x: x.all(0))
 
 
-def matvec(matrix: Float[Array, "*rows S B"], x: Float[Array, "S B"]) -> Float[Array, "*rows B"]:
+def matvec(
+    matrix: Float[Array, "*rows S B"], x: Float[Array, "S B"], method: Method
+) -> Float[Array, "*rows B"]:
     """`matrix @ x` in each lane. Neither argument need have lanes."""
     if x.ndim == 1 and len(x) <= _FEW_COLUMNS and not on_host():
         # Under vmap, this beats a batch of tiny products.
         return (matrix * jnp.expand_dims(x, range(matrix.ndim - 1))).sum(-1)
     if x.ndim == 1:
-        return dot(matrix.reshape(-1, len(x)), x).reshape(matrix.shape[:-1])
+        return method.dot(matrix.reshape(-1, len(x)), x).reshape(matrix.shape[:-1])
     if x.shape[-1] == 1:
-        return matvec(matrix[..., 0], x[:, 0])[..., None]
-    if len(x) > MEDIUM or not optimizing_for_speed():
+        return matvec(matrix[..., 0], x[:, 0], method)[..., None]
+    if len(x) > MEDIUM or not method.written_out:
         return (matrix * x).sum(-2)
-    return _matvec(matrix, x)
+    return _matvec(matrix, x, method)
 
 
 @traced_once
-def _matvec(matrix: Array, x: Array) -> Array:
+def _matvec(matrix: Array, x: Array, method: Method) -> Array:
     def product(matrix: Array, x: Array) -> Array:
         return add_up(matrix[..., j, :] * x[j] for j in range(len(x)))
 
-    return as_own_kernel(product, matrix, x)
+    return method.materialize(product, matrix, x)
 
 
-def matmul(a: Float[Array, "I J B"], b: Float[Array, "J K B"]) -> Float[Array, "I K B"]:
+def matmul(
+    a: Float[Array, "I J B"], b: Float[Array, "J K B"], method: Method
+) -> Float[Array, "I K B"]:
     """`a @ b` in each lane."""
     if a.shape[-1] == 1:
-        return dot(a[..., 0], b[..., 0])[..., None]
-    if len(b) > SMALL or not optimizing_for_speed():
+        return method.dot(a[..., 0], b[..., 0])[..., None]
+    if len(b) > SMALL or not method.written_out:
         return jnp.einsum("ijb,jkb->ikb", a, b, precision="highest")
     return add_up(a[:, j, None] * b[j] for j in range(len(b)))
 
@@ -102,7 +104,7 @@ def choose(
 @traced_once
 def best(scores: Float[Array, "S A B"]) -> tuple[Float[Array, "S B"], Int[Array, "S B"]]:
     """The largest score in each row, and the first index that has it."""
-    if scores.shape[1] > _FEW or (not optimizing_for_speed() and len(scores) < _LONG):
+    if scores.shape[1] > _FEW or (on_host() and len(scores) < _LONG):
         return highest(scores, 1), scores.argmax(1).astype(xp.int32)
     top, index = scores[:, 0], xp.zeros_like(scores[:, 0])
     for a in range(1, scores.shape[1]):

@@ -18,7 +18,8 @@ from jaxgamma.linalg.iterative import laneless
 from jaxgamma.linalg.matrix import Matrix, Product, Series, Square, ordinary_horizon
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import when
-from jaxgamma.runtime.routes import Storage
+from jaxgamma.runtime.method import PLAIN, Method
+from jaxgamma.runtime.storage import Storage
 
 Vector = Float[Array, "S B"]
 States = Bool[Array, "S B"]
@@ -57,8 +58,8 @@ class Leaky(Product):
     def transpose(self) -> Self:
         return dataclasses.replace(self, transposed=not self.transposed)
 
-    def for_solving(self) -> Self:
-        return dataclasses.replace(self, matrix=self.matrix.for_solving())
+    def for_solving(self, method: Method = PLAIN) -> Self:
+        return dataclasses.replace(self, matrix=self.matrix.for_solving(method))
 
     def without(self, states: Bool[Array, " S"]) -> Self:
         """With nothing beyond those states."""
@@ -83,10 +84,11 @@ class Leaky(Product):
 
     def _exact_inverse(self) -> tuple[Float[Array, "S S B"], States]:
         matrix, dtype = self.matrix, self.leak.dtype
-        full = (
-            matrix.entries if isinstance(matrix, Dense) else laneless(matrix).in_full()[..., None]
+        dense = (
+            matrix if isinstance(matrix, Dense) else Dense(laneless(matrix).in_full()[..., None])
         )
-        paths = eliminate(full, leak=xp.maximum(self.leak, 0))
+        short = dataclasses.replace(dense.method, written_out=False)  # This path is rare.
+        paths = eliminate(dense.entries, short, leak=xp.maximum(self.leak, 0))
         # A class that nothing leaves has a pivot of 0, which makes its visits as good as infinite.
         endless = ~(paths.sum(1) < 0.5 / xp.finfo(dtype).tiny)
         return xp.eye(len(paths), dtype=dtype)[..., None] + paths, matrix.reaching(endless, dtype)

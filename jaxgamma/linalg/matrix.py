@@ -17,7 +17,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.linalg.lanes import best, every, first_true, some
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import repeat
-from jaxgamma.runtime.routes import Storage, Stored
+from jaxgamma.runtime.method import PLAIN, Method
+from jaxgamma.runtime.storage import Storage, Stored
 
 SINGULAR = 16
 """A radius within this many eps of 1 is 1 up to rounding, and counts as divergent."""
@@ -170,8 +171,8 @@ class Matrix(Square, RowChoices):
     def mix(self, weights: Float[Array, "S A *B"]) -> Self:
         """The square matrix of each state's weighted sum of rows."""
 
-    def for_solving(self) -> "Matrix":
-        """The same matrix, stored as suits where it will be solved. Without lanes."""
+    def for_solving(self, method: Method = PLAIN) -> "Matrix":
+        """The same matrix, stored as suits the method by which it will be solved. Without lanes."""
         return self
 
     @abstractmethod

@@ -14,7 +14,8 @@ from jaxgamma.linalg.iterative import SPARE_TERMS, Iterative, MatrixFree
 from jaxgamma.linalg.lanes import choose
 from jaxgamma.linalg.matrix import Matrix, Square
 from jaxgamma.runtime.backend import on_host, xp
-from jaxgamma.runtime.routes import Storage
+from jaxgamma.runtime.method import PLAIN, Method
+from jaxgamma.runtime.storage import Storage
 
 SPARSE_FROM = 128
 """With fewer states, elimination in full is faster than any sparse method."""
@@ -89,9 +90,9 @@ class Sparse(Iterative):
         terms = xp.full(1, self.entries.shape[-2] + SPARE_TERMS, self.entries.dtype)
         return xp.where((self.entries >= 0).all() & (self.factor >= 0).all(), terms, xp.inf)
 
-    def for_solving(self) -> Matrix:
+    def for_solving(self, method: Method = PLAIN) -> Matrix:
         small = is_small(len(self.index), self.factor.size)
-        return Dense(self.in_full()) if small else self.for_host()
+        return Dense(self.in_full(), method=method) if small else self.for_host()
 
     def for_host(self) -> Matrix:
         """In SciPy's hands, if this runs on the host and is not small. Without lanes."""
@@ -160,9 +161,13 @@ class Segmented(MatrixFree):
         full = left[..., None] * full.reshape(*left.shape, -1) * self.right[None, None]
         return full.sum(1) if self.square else full
 
-    def for_solving(self) -> Matrix:
+    def for_solving(self, method: Method = PLAIN) -> Matrix:
         if not on_host():
-            return Dense(self.in_full()) if is_small(len(self.left), self.left.size) else self
+            return (
+                Dense(self.in_full(), method=method)
+                if is_small(len(self.left), self.left.size)
+                else self
+            )
         starts, _, index, entries = self.params
         matrix = segmented(
             starts, index, entries * gather(self.right, index), self.left * self.used
@@ -175,11 +180,11 @@ class Segmented(MatrixFree):
 class PerhapsSparse(Dense):
     """A matrix that is stored in full, and may turn out to be nearly all zeros."""
 
-    def for_solving(self) -> Matrix:
+    def for_solving(self, method: Method = PLAIN) -> Matrix:
         """On the host, a long, thin model is solved as a sparse one, whatever its form."""
         n_states = len(self.entries)
         if not on_host() or n_states < SPARSE_FROM:
-            return self
+            return super().for_solving(method)
         for part in self.entries[:: n_states // _SAMPLED_ROWS], self.entries:
             if np.count_nonzero(filled := np.asarray(part != 0)) > _MOST_FILLED * part.size:
                 return self

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgamma.errors import InputError
-from jaxgamma.runtime.backend import snapshot
-from jaxgamma.runtime.dispatch import viewed
+from jaxgamma.runtime.placement import snapshot, viewed
 
 
 def is_scipy_sparse(x: Any) -> bool:

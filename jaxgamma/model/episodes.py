@@ -11,7 +11,8 @@ import jax
 from jaxtyping import Array, Float
 
 from jaxgamma.model.dynamics import is_valid, require_rows, with_rows
-from jaxgamma.model.mdp import MDP, Timing
+from jaxgamma.model.mdp import MDP
+from jaxgamma.model.timing import Timing
 from jaxgamma.runtime.backend import xp
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.errors import InputError
-from jaxgamma.model.arrays import is_scipy_sparse, view_as_array
+from jaxgamma.model.display import model_rows, summary
 from jaxgamma.model.labelled import without_labels
-from jaxgamma.model.labels import check_names, count_axes, has_labels, labels
+from jaxgamma.model.labels import check_names, has_labels
 from jaxgamma.model.replacement import (
     UNKNOWN,
     carry_over,
@@ -21,44 +21,16 @@ from jaxgamma.model.replacement import (
     originals_of,
     rederived,
 )
+from jaxgamma.model.timing import Timing
 from jaxgamma.model.transitions import form_of
 from jaxgamma.model.validation import check_arguments, explain, normalise
-from jaxgamma.runtime.backend import cast, host, snapshot, xp
-from jaxgamma.runtime.dispatch import is_cheap_to_read, to_device, to_host
-from jaxgamma.text import counted, html_table
+from jaxgamma.runtime.backend import host, xp
+from jaxgamma.runtime.placement import cast, is_cheap_to_read, snapshot, to_device, to_host
+from jaxgamma.text import html_table
 
 _ARGUMENTS = ("transition", "reward", "discount", "available", "ends")
 _CHILDREN = (*_ARGUMENTS[:4], "terminal", "ends", "_originals", "_timing")
 _SHOWN_STATES = 12
-
-
-class Timing(NamedTuple):
-    """With a total rate q, a reward rate r and a discount rate α, R is r/(α + q)."""
-
-    duration: Float[Array, "... S A"]
-    """The mean time that a step takes, 1/q. It is 0 where the action is unavailable."""
-    discounted_duration: Float[Array, "... S A"]
-    """1/(α + q)."""
-    undiscounted_reward: Float[Array, "... S A"]
-    """r/q."""
-    leak: Float[Array, "... S A"]
-    """1 − Γ as α/(α + q), which keeps the digits that Γ rounds away when q is far above α."""
-    is_mixture: Float[Array, "... S A"]
-    """1 where the step's rate is drawn from several, so that its time is not exponential."""
-
-    def paying(self, reward: Float[Array, "... S A"]) -> "Timing":
-        """For another R, which like the old one is earned at a steady rate during the step."""
-        known = self.discounted_duration > 0
-        growth = xp.where(known, self.duration / xp.where(known, self.discounted_duration, 1), 1)
-        return self._replace(undiscounted_reward=xp.where(xp.isnan(reward), 0, reward) * growth)
-
-    def mixed(self, weights: Float[Array, "S A"]) -> "Timing":
-        """For the chain that those action probabilities make."""
-        mean = jax.tree.map(lambda x: (weights * x).sum(1, keepdims=True), self)
-        rounding = (weights.shape[1] + 8) * xp.finfo(weights.dtype).eps * mean.duration
-        differs = (xp.abs(self.duration - mean.duration) > rounding) | (self.is_mixture > 0)
-        is_mixture = (differs & (weights > 0)).any(1, keepdims=True)
-        return mean._replace(is_mixture=is_mixture.astype(weights.dtype))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -259,22 +231,7 @@ class MDP:
         return jax.tree.map(pick, self)
 
     def __repr__(self) -> str:
-        if np.ndim(self.reward) < 2:  # JAX builds pytrees with placeholders for leaves.
-            return f"MDP(reward={self.reward!r}, ...)"
-        batch = f"batch {self.batch_shape}, " if self.batch_shape else ""
-        size = f"{counted(self.n_states, 'state')}, {counted(self.n_actions, 'action')}"
-        text = f"MDP({batch}{size}, {self.reward.dtype}"
-        # The gradient of a model has no booleans for its available actions.
-        is_known = not isinstance(self.discount, jax.core.Tracer) and self.available.dtype == bool
-        if not is_known or self.discount.size == 0:
-            return text + ")"
-        used = np.asarray(self.discount)
-        if used.shape[: self.available.ndim] == self.available.shape:
-            used = used[np.asarray(self.available, bool)]
-        low, high = used.min(), used.max()
-        return text + (
-            f", discount {low:g})" if low == high else f", discount {low:g} to {high:g})"
-        )
+        return summary(self)
 
     def _repr_html_(self) -> str | None:
         """Jupyter shows a small model in full."""
@@ -291,6 +248,10 @@ def unchecked(mdp: MDP, **arrays: Any) -> MDP:
     arrays = {"_originals": originals} | arrays
     swapped = (arrays.get(name, getattr(mdp, name)) for name in _CHILDREN)
     return MDP.tree_unflatten((mdp.states, mdp.actions), swapped)
+
+
+def renamed(mdp: MDP, states: Any, actions: Any) -> MDP:
+    return MDP.tree_unflatten((states, actions), (getattr(mdp, name) for name in _CHILDREN))
 
 
 def require_model(mdp: Any) -> None:
@@ -317,75 +278,3 @@ def timed(mdp: MDP, timing: Timing, repaid: bool = False) -> MDP:
         timing = Timing(*(xp.broadcast_to(x, reward.shape).astype(reward.dtype) for x in timing))
         timing = timing.paying(reward) if repaid else timing
     return unchecked(mdp, _timing=to_device(timing, like=mdp) if concrete else timing)
-
-
-def markov_chain(
-    transition: Any, reward: Any = 0.0, discount: Any = 1.0, *, states: Iterable[Any] | None = None
-) -> MDP:
-    """A Markov chain, as a model with one action.
-
-    The arguments are checked as for `MDP`, and data frames are matched by their labels. A data
-    frame of transitions has a row for each state and a column for each next state.
-
-    Args:
-        transition: `[...,S,S]`, or a SciPy sparse matrix.
-        reward: A number, or the batch axes followed by `[S]` or `[S,S]`.
-        discount: A number, or the batch axes followed by `[]`, `[S]` or `[S,S]`. `[S]` goes by
-            the current state, and `[1,S]` by the next state.
-        states: Names for the states.
-
-    >>> chain = jg.markov_chain([[0.5, 0.5], [0.5, 0.5]], reward=[1, 3], discount=0.95)
-    >>> print(jg.evaluate(chain).round(2))
-    [39. 41.]
-    """
-    if has_labels(transition):
-        n_axes = count_axes(transition)
-    else:
-        shape = (
-            transition if is_scipy_sparse(transition) else view_as_array("transition", transition)
-        ).shape
-        if (n_axes := len(shape)) < 2 or shape[-1] != shape[-2]:
-            raise InputError(f"transition has shape {shape}, but a chain needs [..., S, S].")
-
-    def with_action(name: str, x: Any) -> Any:
-        if is_scipy_sparse(x) or has_labels(x) or (array := view_as_array(name, x)).ndim != n_axes:
-            return x
-        expanded = array[..., None, :]
-        # A list must stay a list, which takes its dtype from the other arguments.
-        is_list = isinstance(x, list | tuple) and type(array) is np.ndarray
-        return expanded.tolist() if is_list else expanded
-
-    given = {"transition": transition, "reward": reward, "discount": discount}
-    arguments = {name: with_action(name, x) for name, x in given.items()} | {"available": None}
-    *arrays, states, _ = without_labels(arguments, states, None, dict.fromkeys(given, "ST"))
-    return MDP(*arrays, states=states)
-
-
-def model_rows(mdp: MDP, digits: int = 6) -> list[tuple[str, ...]]:
-    """A header, and a row for each available action. One model, which has rows of transitions."""
-    states, actions = labels(mdp.states, mdp.n_states), labels(mdp.actions, mdp.n_actions)
-    form = form_of(mdp.transition).rows
-    assert form is not None
-    steps = form.listing()
-    probability, discount = steps.pick(form.probability), steps.pick(mdp.discount)
-    reward = np.asarray(mdp.reward) + 0.0  # No minus sign on a zero.
-    rows: list[tuple[str, ...]] = [("state", "action", "next state", "reward", "discount")]
-    for s, a in np.argwhere(np.asarray(mdp.available)):
-        used = np.flatnonzero((steps.state == s) & (steps.action == a))
-        following = [
-            states[steps.next_state[j]]
-            + (f" ({probability[j]:.{digits}g})" if len(used) > 1 else "")
-            for j in used
-        ]
-        discounts = [f"{discount[j]:.{digits}g}" for j in used]
-        discounts = discounts[:1] if len(set(discounts)) == 1 else discounts
-        rows.append(
-            (
-                states[s],
-                actions[a],
-                ", ".join(following),
-                f"{reward[s, a]:.{digits}g}",
-                ", ".join(discounts),
-            )
-        )
-    return rows

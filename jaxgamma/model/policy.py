@@ -11,6 +11,7 @@ from jaxgamma.errors import InputError
 from jaxgamma.linalg.lanes import choose
 from jaxgamma.linalg.leaky import Leaky
 from jaxgamma.linalg.matrix import Matrix
+from jaxgamma.model.batches import Batched, joint_batch_shape
 from jaxgamma.model.dynamics import (
     discounted,
     has_no_jump,
@@ -23,7 +24,9 @@ from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.model.naming import numbered_policy
 from jaxgamma.model.validation import divisor, flushed, non_negative, sums_to_one
-from jaxgamma.runtime.backend import broadcast, cast, known_value, stop_gradient, xp
+from jaxgamma.runtime.backend import stop_gradient, xp
+from jaxgamma.runtime.method import PLAIN, Method
+from jaxgamma.runtime.placement import cast, known_value
 
 Policy = Int[Array, "... S"] | Float[Array, "... S A"]
 
@@ -36,8 +39,8 @@ class Chain(NamedTuple):
     impossible: Bool[Array, "S *B"]
     """Where the policy cannot be followed. Those states have no reward and lead nowhere."""
 
-    def for_solving(self) -> "Chain":
-        return self._replace(matrix=self.matrix.for_solving())
+    def for_solving(self, method: Method = PLAIN) -> "Chain":
+        return self._replace(matrix=self.matrix.for_solving(method))
 
 
 class LeakyChain(NamedTuple):
@@ -47,26 +50,21 @@ class LeakyChain(NamedTuple):
     reward: Float[Array, "S *B"]
     impossible: Bool[Array, "S *B"]
 
-    def for_solving(self) -> "LeakyChain":
-        return self._replace(matrix=self.matrix.for_solving())
+    def for_solving(self, method: Method = PLAIN) -> "LeakyChain":
+        return self._replace(matrix=self.matrix.for_solving(method))
 
 
 def is_deterministic(policy: Any) -> bool:
     return not jnp.issubdtype(policy.dtype, jnp.floating)
 
 
-def check_policy(
-    mdp: MDP, policy: Any, name: str = "policy", steps: int = 0, hint: str = ""
-) -> tuple[Policy, bool]:
-    """The policy as an array, and whether the batch shares it.
-
-    `steps` axes come before S, and `hint` follows a complaint about the shape.
-    """
+def check_policy(mdp: MDP, policy: Any, name: str = "policy", steps: int = 0) -> Batched:
+    """The policy as an array. It has `steps` axes of its own before that of the states."""
     require_model(mdp)
     if policy is None:
         if mdp.n_actions > 1:
             raise InputError(f"This model has {mdp.n_actions} actions, so a {name} is needed.")
-        return np.zeros(mdp.n_states, np.int32), True  # type: ignore[return-value]
+        return Batched(np.zeros(mdp.n_states, np.int32), (), name)
     if callable(policy):
         raise InputError(
             f"{name} is a function, but that is allowed only for a finite number of steps."
@@ -77,26 +75,20 @@ def check_policy(
     deterministic = is_deterministic(policy)
     core = (mdp.n_states,) if deterministic else (mdp.n_states, mdp.n_actions)
     rank = policy.ndim - len(core) - steps
-    batch = policy.shape[: max(rank, 0)]
-    same_batch = len(batch) == len(mdp.batch_shape) and all(
-        n in (1, m) for n, m in zip(batch, mdp.batch_shape, strict=True)
-    )
-    if rank < 0 or policy.shape[-len(core) :] != core or (batch and not same_batch):
-        lead = "H, " * steps
-        after = f", after the batch axes {mdp.batch_shape} or none" if mdp.batch_shape else ""
+    if rank < 0 or policy.shape[-len(core) :] != core:
+        lead = "..., " + "H, " * steps
         raise InputError(
             f"{name} is {policy.dtype} of shape {policy.shape}, but it must be integer actions "
-            f"[{lead}{mdp.n_states}] or float probabilities [{lead}{mdp.n_states}, {mdp.n_actions}]"
-            f"{after}. For many policies on one model, use jax.vmap.{hint}"
+            f"[{lead}{mdp.n_states}] or float probabilities "
+            f"[{lead}{mdp.n_states}, {mdp.n_actions}]. Any batch axes come first."
         )
     if deterministic and policy.dtype.itemsize > 2:  # int32 would wrap around.
         policy = policy.clip(-1 if policy.dtype.kind == "i" else 0, mdp.n_actions)
     policy = cast(policy, np.int32 if deterministic else mdp.reward.dtype)
+    joint_batch_shape(mdp, checked := Batched(policy, policy.shape[:rank], name))
     if not deterministic and not steps:
         _warn_of_unavailable_actions(mdp, policy, name)
-    if batch:
-        policy = broadcast(policy, mdp.batch_shape + policy.shape[rank:])
-    return policy, not batch
+    return checked
 
 
 def _warn_of_unavailable_actions(mdp: MDP, policy: Any, name: str) -> None:

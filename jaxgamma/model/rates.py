@@ -10,7 +10,8 @@ from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import view_as_array
 from jaxgamma.model.labelled import without_labels
 from jaxgamma.model.labels import check_names, count_axes, has_labels
-from jaxgamma.model.mdp import MDP, Timing, timed
+from jaxgamma.model.mdp import MDP, timed
+from jaxgamma.model.timing import Timing
 from jaxgamma.model.transitions import form_of
 from jaxgamma.model.transitions.form import Listed
 from jaxgamma.model.transitions.full import Full
@@ -22,8 +23,8 @@ from jaxgamma.model.validation import (
     describe,
     first_fault,
 )
-from jaxgamma.runtime.backend import certainly, host, snapshot, stop_gradient, xp
-from jaxgamma.runtime.dispatch import is_cheap_to_read, to_host
+from jaxgamma.runtime.backend import certainly, host, stop_gradient, xp
+from jaxgamma.runtime.placement import is_cheap_to_read, snapshot, to_host
 
 _MOST_DECIMALS = 7
 _MOST_SLACK = 0.02  # A diagonal entry that misses by more than this share is not merely rounded.

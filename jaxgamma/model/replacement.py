@@ -14,7 +14,7 @@ from jaxgamma.model.transitions import form_of
 from jaxgamma.model.transitions.form import Form, Listed, Listing
 from jaxgamma.model.validation import Arguments
 from jaxgamma.runtime.backend import host, xp
-from jaxgamma.runtime.dispatch import is_cheap_to_read, to_host
+from jaxgamma.runtime.placement import is_cheap_to_read, to_host
 
 UNKNOWN = np.inf
 """The reward of a step that the model was never told of. The constructor accepts no such reward."""

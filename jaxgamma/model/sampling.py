@@ -20,11 +20,21 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import as_array, require_count
 from jaxgamma.model.mdp import MDP
-from jaxgamma.runtime.backend import broadcast, cast, default_platform, on_host, xp
+from jaxgamma.runtime.backend import on_host, xp
+from jaxgamma.runtime.batch_axes import over_batch
 from jaxgamma.runtime.chunks import in_chunks
-from jaxgamma.runtime.dispatch import compiled, is_cheap_to_read, with_options
+from jaxgamma.runtime.compiling import bounded_jit, with_options
+from jaxgamma.runtime.method import Method
+from jaxgamma.runtime.placement import (
+    broadcast,
+    cast,
+    default_platform,
+    is_cheap_to_read,
+    to_host,
+    viewed,
+)
 from jaxgamma.runtime.random_numbers import normal, repeatable, uniform
-from jaxgamma.runtime.routes import FEW, tile_width
+from jaxgamma.runtime.routes import FEW
 
 FAMILIES = ("dense", "sparse", "deterministic", "absorbing", "ties")
 
@@ -160,22 +170,25 @@ def random_mdp(
         if not isinstance(radius, jax.core.Tracer) and not (radius >= 0).all():
             raise InputError(f"radius must be 0 or more, not {radius.min():g}.")
     count, one = math.prod(batch), with_options(_instance, sizes=sizes, dtype=dtype)
-    args = [np.arange(count), radius, key, np.int32(FAMILIES.index(family))]
-    shared = False, radius is None, True, True
-    if count and default_platform() == "cpu" and is_cheap_to_read(args):
+    words = viewed(jax.random.key_data(repeatable(key)))
+    rows = [np.arange(count), radius, words[None], np.full(1, FAMILIES.index(family), np.int32)]
+    if count and default_platform() == "cpu" and is_cheap_to_read(rows):
         entries = n_states**2 * n_actions
-        width = tile_width("cpu", 0, n_states, entries) if count > FEW else 1
+        width = Method("cpu").tile_width(n_states, entries) if count > FEW else 1
         drawn = in_chunks(
-            one, args, shared, "cpu", width, entries, xla_backend_optimization_level=1
+            one, to_host(rows), "cpu", width, entries, xla_backend_optimization_level=1
         )
     else:
-        drawn = compiled(one, 1, shared)(*args)
+        drawn = _drawn_at_once(one, 1, *rows)
     transition, reward, planted = (x.reshape(batch + x.shape[1:]) for x in drawn)
     return MDP(
         transition,
         reward,
         planted if discount is None else cast(as_array("discount", discount), dtype),
     )
+
+
+_drawn_at_once = bounded_jit(over_batch, 2)
 
 
 def _instance(

@@ -9,7 +9,7 @@ from jaxgamma.errors import InputError
 from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.model.transitions import form_of
 from jaxgamma.runtime.backend import host, xp
-from jaxgamma.runtime.dispatch import is_cheap_to_read, to_device, to_host
+from jaxgamma.runtime.placement import is_cheap_to_read, to_device, to_host
 
 
 def stack(models: Iterable[MDP]) -> MDP:

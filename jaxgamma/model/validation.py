@@ -14,17 +14,9 @@ from jaxtyping import Array, Bool, Float
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import view_as_array, working_dtype
 from jaxgamma.model.transitions.form import Listed
-from jaxgamma.runtime.backend import (
-    broadcast,
-    cast,
-    certainly,
-    host,
-    stop_gradient,
-    traced_once,
-    xp,
-)
-from jaxgamma.runtime.dispatch import is_cheap_to_read
+from jaxgamma.runtime.backend import certainly, host, stop_gradient, traced_once, xp
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.placement import broadcast, cast, is_cheap_to_read
 
 
 class Arguments(NamedTuple):

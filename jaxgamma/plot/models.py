@@ -88,7 +88,10 @@ def graph(mdp: MDP, policy: Any = None, ax: Axes | None = None) -> Axes:
         raise InputError(f"A graph shows at most {_MAX_STATES} states, not {mdp.n_states}.")
     taken = np.ones(mdp.reward.shape, bool)
     if policy is not None:
-        given = np.asarray(check_policy(mdp, policy)[0])
+        checked = check_policy(mdp, policy)
+        if checked.batch_shape:
+            raise InputError(f"A graph shows one policy, not a batch {checked.batch_shape}.")
+        given = np.asarray(checked.value)
         taken = given[:, None] == np.arange(mdp.n_actions) if is_deterministic(given) else given > 0
     mdp = in_full(mdp)
     transition, reward = np.asarray(mdp.transition), np.asarray(mdp.reward)

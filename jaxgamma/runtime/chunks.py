@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgamma.runtime.backend import CPU_OPTIONS
-from jaxgamma.runtime.control import over_batch
+from jaxgamma.runtime.batch_axes import count_of, over_batch
+from jaxgamma.runtime.compiling import WIDE_VECTORS, kept, known_options, shapes_of
 from jaxgamma.runtime.machine import aligned_empty
+from jaxgamma.runtime.method import PLAIN
 from jaxgamma.runtime.parallel import DEVICES, local_mesh
+from jaxgamma.runtime.tiles import map_tiles
 
 T = TypeVar("T")
 
@@ -24,22 +25,19 @@ _IN_FLIGHT = 3
 
 
 def in_chunks(
-    one: Callable[..., T],
-    args: list[Any],
-    shared: tuple[bool, ...],
-    platform: str,
-    width: int,
-    entries: int,
-    **options: Any,
+    one: Callable[..., T], rows: Any, platform: str, width: int, entries: int, **options: Any
 ) -> T:
-    """`one` of each instance, `width` instances at a time. An instance has `entries` numbers.
+    """`one(*rows)` of each instance, `width` instances at a time. Each has `entries` numbers.
 
     On a CPU, the arguments and the results are NumPy arrays. On a GPU, they stay on the device.
     """
-    count, n_devices = _length(args, shared), local_mesh(platform).size
+    (leaves, tree), n_devices = jax.tree.flatten(rows), local_mesh(platform).size
+    count = count_of(leaves)
     tiles = 1 << (max(_SHARE_ENTRIES // (width * max(entries, 32)), 1).bit_length() - 1)
     share = width * (tiles if platform == "cpu" else 1)
-    program = _program(one, shared, platform, width, *options.items())
+    varies = tuple(len(x) == count for x in leaves)
+    shapes = shapes_of([jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in leaves])
+    program = kept(_program, one, tree, varies, platform, width, tuple(options.items()), shapes)
 
     def launch(start: int) -> tuple[list[range], Any]:
         """The instances that each device got, and the results."""
@@ -51,15 +49,12 @@ def in_chunks(
             cut = functools.partial(_cut_on_host, spans, share, width)
         else:
             cut = functools.partial(_cut_on_device, spans, share)
-        chunk = (x if s else jax.tree.map(cut, x) for x, s in zip(args, shared, strict=True))
+        chunk = (cut(x) if is_own else x for x, is_own in zip(leaves, varies, strict=True))
         return spans, program(np.array([-(-len(x) // width) for x in spans], np.int32), *chunk)
 
-    launched = map(launch, range(0, count, n_devices * share))
-    return _join_on_host(launched, count) if platform == "cpu" else _join_on_device(launched)
-
-
-def _length(args: Any, shared: tuple[bool, ...]) -> int:
-    return len(jax.tree.leaves(args[shared.index(False)])[0])
+    with jax.set_mesh(None):  # Inside a caller's mesh, a program on ours would be refused.
+        launched = map(launch, range(0, count, n_devices * share))
+        return _join_on_host(launched, count) if platform == "cpu" else _join_on_device(launched)
 
 
 def _cut_on_host(spans: list[range], share: int, width: int, x: np.ndarray) -> np.ndarray:
@@ -106,38 +101,29 @@ def _join_on_device(launched: Iterator[tuple[list[range], T]]) -> T:
 _SPLIT = PartitionSpec(DEVICES)
 
 
-@functools.lru_cache(maxsize=256)
 def _program(
-    one: Callable[..., T], shared: tuple[bool, ...], platform: str, width: int, *options: Any
+    one: Callable[..., T],
+    tree: Any,
+    varies: tuple[bool, ...],
+    platform: str,
+    width: int,
+    options: Any,
+    shapes: Any,
 ) -> Callable[..., T]:
-    """Its first argument is the number of tiles that each device has been given."""
+    """For one instance's `shapes`. Its first argument is the number of tiles on each device."""
 
-    @jax.jit
-    def tile(start: jax.Array, args: Any) -> T:
-        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=width)
-        rows = (x if s else jax.tree.map(cut, x) for x, s in zip(args, shared, strict=True))
-        return over_batch(one, 1, *rows, shared=shared)
+    def run_tile(*leaves: Any) -> T:
+        return over_batch(one, 1, *tree.unflatten(leaves))
 
-    def on_device(tiles: jax.Array, *args: Any) -> T:
-        if (share := _length(args, shared)) == width:
-            return over_batch(one, 1, *args, shared=shared)
-
-        def fill(number: jax.Array, found: T) -> T:
-            put = functools.partial(
-                lax.dynamic_update_slice_in_dim, start_index=number * width, axis=0
-            )
-            return jax.tree.map(put, found, tile(number * width, args))
-
-        shapes = tile.eval_shape(tiles[0], args)
-        empty = jax.tree.map(lambda x: jnp.zeros((share, *x.shape[1:]), x.dtype), shapes)
-        return lax.fori_loop(np.int32(0), tiles[0], fill, empty)
+    def on_device(tiles: jax.Array, *leaves: Any) -> T:
+        return map_tiles(run_tile, leaves, width, PLAIN, tiles[0])
 
     mesh, specs = (
         local_mesh(platform),
-        (_SPLIT, *(PartitionSpec() if s else _SPLIT for s in shared)),
+        (_SPLIT, *(_SPLIT if x else PartitionSpec() for x in varies)),
     )
     return jax.jit(
         jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False),
         in_shardings=tuple(NamedSharding(mesh, spec) for spec in specs),
-        compiler_options=CPU_OPTIONS | dict(options) if platform == "cpu" else None,
+        compiler_options=known_options(WIDE_VECTORS | dict(options)) if platform == "cpu" else None,
     )

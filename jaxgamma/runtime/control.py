@@ -1,6 +1,5 @@
 """Loops, branches and reductions that work on the host, under `jit`, and inside `shard_map`."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,12 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
-from jaxgamma.runtime.backend import on_cpu, on_host, optimizing_for_speed, xp
+from jaxgamma.runtime.backend import on_host, xp
 
 T = TypeVar("T")
 
 
-def vary(tree: T, like: Any) -> T:
+def mark_varying(tree: T, like: Any) -> T:
     """Inside `shard_map`, mark every leaf as differing between devices wherever `like` does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
@@ -32,21 +31,6 @@ def vary(tree: T, like: Any) -> T:
     return jax.tree.map(mark, tree)
 
 
-def as_own_kernel(f: Callable[..., Array], *args: Array) -> Array:
-    """`f(*args)`, fused with nothing else.
-
-    XLA's CPU compiler would otherwise fuse it into every consumer, compute it once for each, and
-    often vectorise it along the wrong axis. JAX 0.10 drops `optimization_barrier` before fusing,
-    but nothing is fused across a conditional.
-    """
-    if not (optimizing_for_speed() and on_cpu()):
-        return f(*args)
-    traced = jax.jit(f)
-    out = traced.eval_shape(*args)
-    never = lambda *args: vary(jnp.zeros(out.shape, out.dtype), args)  # noqa: E731
-    return lax.cond(lax.optimization_barrier(np.True_), traced, never, *args)
-
-
 def repeat(running: Callable[[T], Array], step: Callable[[T], T], state: T, like: Any = ()) -> T:
     """Step while any lane is running. `step` must leave the finished lanes as they are.
 
@@ -56,14 +40,16 @@ def repeat(running: Callable[[T], Array], step: Callable[[T], T], state: T, like
         while running(state).any():
             state = step(state)
         return state
-    state = vary(state, (state, like))
-    return lax.while_loop(lambda s: running(s).any(), lambda s: vary(step(s), s), state)
+    state = mark_varying(state, (state, like))
+    return lax.while_loop(lambda s: running(s).any(), lambda s: mark_varying(step(s), s), state)
 
 
 def times(count: Array | int, step: Callable[[Any, T], T], state: T) -> T:
     """`lax.fori_loop` from 0."""
     if not on_host():
-        return lax.fori_loop(0, count, lambda i, s: vary(step(i, s), s), vary(state, state))
+        return lax.fori_loop(
+            0, count, lambda i, s: mark_varying(step(i, s), s), mark_varying(state, state)
+        )
     for i in range(count):
         state = step(i, state)
     return state
@@ -87,7 +73,9 @@ def when(needed: Bool[Array, "*B"], slow: Callable[[], T], otherwise: T) -> T:
     if on_host():  # It has one lane.
         return slow() if needed.any() else otherwise
     return lax.cond(
-        needed.any(), lambda: either(needed, slow(), otherwise), lambda: vary(otherwise, needed)
+        needed.any(),
+        lambda: either(needed, slow(), otherwise),
+        lambda: mark_varying(otherwise, needed),
     )
 
 
@@ -95,7 +83,7 @@ def switch(number: Array, branches: Sequence[Callable[..., T]], *args: Any) -> T
     """`lax.switch`."""
     if on_host():
         return branches[int(number)](*args)
-    return lax.switch(number, [lambda *x, f=f: vary(f(*x), x) for f in branches], *args)
+    return lax.switch(number, [lambda *x, f=f: mark_varying(f(*x), x) for f in branches], *args)
 
 
 def either(chosen: Bool[Array, "*B"], tree: T, otherwise: T) -> T:
@@ -103,14 +91,6 @@ def either(chosen: Bool[Array, "*B"], tree: T, otherwise: T) -> T:
     if on_host():
         return tree if chosen.any() else otherwise
     return jax.tree.map(lambda new, old: jnp.where(chosen, new, old), tree, otherwise)
-
-
-def over_batch(f: Callable[..., T], rank: int, *args: Any, shared: Sequence[bool] = ()) -> T:
-    """Apply `f` to each instance. Arguments marked in `shared` have no batch axes."""
-    axes = tuple(None if s else 0 for _, s in itertools.zip_longest(args, shared))
-    for _ in range(rank):
-        f = jax.vmap(f, in_axes=axes)
-    return f(*args)
 
 
 def highest(x: Array, axis: int | None = None, **options: Any) -> Array:

@@ -1,29 +1,29 @@
 """Runs a function of one instance for a whole batch, by the route that `choose_route` gives."""
 
 import contextlib
+import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxgamma.runtime.backend import (
-    default_platform,
-    device_memory,
-    host,
-    older_emitters,
-    snapshot,
-    target,
-    untransformed,
+from jaxgamma.runtime.backend import host
+from jaxgamma.runtime.batch_axes import (
+    along_the_longer_axis,
+    batch_shape_of,
+    count_of,
+    over_batch,
+    with_more_axes,
+    with_two_axes,
 )
 from jaxgamma.runtime.chunks import in_chunks
-from jaxgamma.runtime.control import over_batch
-from jaxgamma.runtime.machine import blas_on_every_core
-from jaxgamma.runtime.parallel import platform_of
+from jaxgamma.runtime.compiling import OLDER_EMITTERS, bounded_jit
+from jaxgamma.runtime.placement import is_concrete, platform_of, snapshot, to_device, to_host
 from jaxgamma.runtime.routes import (
     LARGE,
     Call,
@@ -31,14 +31,14 @@ from jaxgamma.runtime.routes import (
     Place,
     Route,
     choose_route,
-    stored_in,
-    taking,
-    tile_width,
+    force_route,
+    forced,
 )
+from jaxgamma.runtime.storage import stored_in
+from jaxgamma.runtime.threads import blas_on_every_core
+from jaxgamma.runtime.tiles import hand_on
 
 T = TypeVar("T")
-
-_TINY = 2**14  # Up to this many entries in all, arrays on a GPU are worth fetching.
 
 
 class Retry(NamedTuple):
@@ -50,113 +50,104 @@ class Retry(NamedTuple):
     """Whether the instance must be solved again in NumPy, which has more fallbacks."""
 
 
-def run(
+def dispatch(
     one: Callable[..., T],
-    batch_shape: tuple[int, ...],
-    *args: Any,
-    shared: Sequence[bool] = (),
+    args: Sequence[Any],
+    ranks: tuple[int, ...],
+    n_states: int,
     retry: Retry = Retry(),  # noqa: B008  It is immutable.
     needs: Needs = Needs.NOTHING,
     steps: int = 1,
 ) -> T:
-    """`one(*args)` for each instance. Arguments marked in `shared` have no batch axes.
+    """`one(*args)` for each instance. Each argument has its rank of batch axes, which broadcast.
 
     `one` is written on `xp`. `needs` and `steps` describe it, as in `Call`.
     """
-    shared = tuple(s or x is None for x, s in itertools.zip_longest(args, shared))
-    rank = len(batch_shape)
     if not is_concrete(args):
-        return compiled(one, rank, shared)(*args)
-    call = _describe(args, shared, batch_shape)._replace(
+        return _as_one_program(one, ranks, *args)
+    call = _describe(args, ranks)._replace(
         needs=needs, steps=steps, has_fast_kernel=retry.after_fast is not None
     )
-    route = choose_route(call, taking.value)
+    route = choose_route(call, forced().route)
     if route.place in (Place.TRACED, Place.CALLBACK) and not (retry.after_general and call.count):
-        with taking(taking.value or route):
-            return compiled(one, rank, shared)(*args)
+        with force_route(forced().route or route):
+            return _as_one_program(one, ranks, *args)
     stays_on_device = platform_of(args) != "cpu" and route.place is not Place.NUMPY
-    arrays = args if stays_on_device else to_host(args)
+    arrays, rank = args if stays_on_device else to_host(args), max(ranks)
     if rank == 0 and route.place is Place.NUMPY:
         with _in_numpy(arrays):
             return to_device(one(*arrays), like=args)
-
-    def flatten(x: Any) -> Any:
-        return x.reshape(call.count, *x.shape[rank:])
-
-    flat = [x if s else jax.tree.map(flatten, x) for x, s in zip(arrays, shared, strict=True)]
-    found = _Batch(one, flat, shared, retry, call, platform_of(args)).by(route)
-    return to_device(jax.tree.map(lambda x: x.reshape(batch_shape + x.shape[1:]), found), like=args)
+    leaves, tree = jax.tree.flatten(_with_one_rank(arrays, ranks))
+    leaves, restored = with_two_axes(leaves, rank)
+    plain = _PlainCall(one, tree, retry, call, n_states, platform_of(args))
+    found = along_the_longer_axis(functools.partial(plain.by, route), leaves, _one_after_another)
+    return to_device(jax.tree.map(restored, found), like=args)
 
 
-def _describe(args: Any, shared: tuple[bool, ...], batch_shape: tuple[int, ...]) -> Call:
-    matrix = stored_in(args)
-    platform = "cpu" if (target.value or platform_of(args)) == "cpu" else "gpu"
-    sizes = (
-        math.prod(np.shape(leaf)[0 if s else len(batch_shape) :])
-        for x, s in zip(args, shared, strict=True)
-        for leaf in jax.tree.leaves(x)
-    )
-    is_wide = platform == "gpu" and not batch_shape and matrix.is_wide()
-    return Call(math.prod(batch_shape), max(sizes), False, platform, matrix.storage, is_wide)
+def _describe(args: Sequence[Any], ranks: tuple[int, ...]) -> Call:
+    pairs = [(x, rank) for arg, rank in zip(args, ranks, strict=True) for x in jax.tree.leaves(arg)]
+    count = math.prod(np.broadcast_shapes(*{np.shape(x)[:rank] for x, rank in pairs}))
+    entries = max(math.prod(np.shape(x)[rank:]) for x, rank in pairs)
+    matrix, platform = stored_in(args), forced().method(platform_of(args)).platform
+    is_wide = platform == "gpu" and not any(ranks) and matrix.is_wide()
+    return Call(count, entries, False, platform, matrix.storage, is_wide)
 
 
-class _Batch(NamedTuple):
-    """A plain call, with its instances along one axis."""
+def _with_one_rank(args: Sequence[Any], ranks: tuple[int, ...]) -> list[Any]:
+    return [with_more_axes(x, max(ranks) - rank) for x, rank in zip(args, ranks, strict=True)]
+
+
+def _one_after_another(f: Callable[[Any], T], indices: Any) -> T:
+    def stacked(*parts: Any) -> Any:
+        return (jnp if isinstance(parts[0], jax.Array) else np).stack(parts)
+
+    return jax.tree.map(stacked, *map(f, indices))
+
+
+@dataclasses.dataclass(frozen=True)
+class _PlainCall:
+    """Its methods take the leaves of the arguments, as rows."""
 
     one: Callable[..., Any]
-    args: list[Any]
-    shared: tuple[bool, ...]
+    tree: Any
     retry: Retry
     call: Call
+    n_states: int
     backend: str
     """Where the arguments were."""
 
-    def by(self, route: Route) -> Any:
+    def by(self, route: Route, *rows: Any) -> Any:
         """Every instance's final result, beginning on that route."""
         if route.place is Place.NUMPY:
-            return self._in_numpy()
-        tried_fast_only = route == Route(Place.CHUNKS, fast=True)
-        test = self.retry.after_fast if tried_fast_only else self.retry.after_general
-        found, unfinished = self._compiled(_with_test(self.one, test), route)
-        if not len(left := np.flatnonzero(unfinished)):
-            return found
-        rest = self._replace(
-            args=self._pick(left), call=self.call._replace(count=len(left), has_fast_kernel=False)
-        )
-        redone = rest.by(choose_route(rest.call) if tried_fast_only else Route(Place.NUMPY))
-        return jax.tree.map(functools.partial(_put, left), found, redone)
+            return self._in_numpy(*rows)
+        is_fast_only = route == Route(Place.CHUNKS, fast=True)
+        test = self.retry.after_fast if is_fast_only else self.retry.after_general
+        with force_route(route):
+            found, unsettled = self._compiled(_with_test(self.one, test), route, rows)
+        return hand_on(self._generally if is_fast_only else self._in_numpy, rows, found, unsettled)
 
-    def _pick(self, index: Any) -> list[Any]:
-        pairs = zip(self.args, self.shared, strict=True)
-        return [x if s else jax.tree.map(lambda x: x[index, ...], x) for x, s in pairs]
+    def _generally(self, *rows: Any) -> Any:
+        call = self.call._replace(count=count_of(rows), has_fast_kernel=False)
+        return self.by(choose_route(call), *rows)
 
-    def _in_numpy(self) -> Any:
-        fetched = self._replace(args=to_host(self.args))
-        with _in_numpy(fetched._pick(0)):
-            each = [self.one(*fetched._pick(i)) for i in range(self.call.count)]
+    def _in_numpy(self, *rows: Any) -> Any:
+        rows = to_host(rows)
+
+        def instance(i: int) -> Any:
+            return self.tree.unflatten([x[i % len(x), ...] for x in rows])
+
+        with _in_numpy(instance(0)):
+            each = [self.one(*instance(i)) for i in range(count_of(rows))]
         return jax.tree.map(lambda *x: np.stack(x), *each)
 
-    def _compiled(self, one: Callable[..., Any], route: Route) -> Any:
-        with taking(route):
-            if route.place is not Place.CHUNKS:
-                return compiled(one, 1, self.shared)(*snapshot(self.args))
-            # The first argument is a model, or an array `[N,S,...]`.
-            n_states, entries = _first_length(self.args[0]), self.call.entries
-            width = tile_width(self.call.platform, device_memory(), n_states, entries, route.fast)
-            # With lanes and more than 8 states, the older emitters make slower code.
-            options = older_emitters() if route.fast and (n_states <= 8 or width == 1) else {}
-            return in_chunks(one, self.args, self.shared, self.backend, width, entries, **options)
-
-
-def _first_length(batch: Any) -> int:
-    return getattr(batch, "n_states", None) or jax.tree.leaves(batch)[0].shape[1]
-
-
-def _put(index: np.ndarray, whole: Any, part: Any) -> Any:
-    if isinstance(whole, jax.Array):
-        return whole.at[index].set(part)
-    whole[index] = part
-    return whole
+    def _compiled(self, one: Callable[..., Any], route: Route, rows: Any) -> Any:
+        args, entries = self.tree.unflatten(rows), self.call.entries
+        if route.place is not Place.CHUNKS:
+            return _as_one_program(one, (1,) * len(args), *snapshot(args))
+        width = forced().method(self.backend, route.fast).tile_width(self.n_states, entries)
+        # With lanes and more than 8 states, the older emitters make slower code.
+        options = OLDER_EMITTERS if route.fast and (self.n_states <= 8 or width == 1) else {}
+        return in_chunks(one, args, self.backend, width, entries, **options)
 
 
 @functools.lru_cache(maxsize=256)
@@ -174,72 +165,22 @@ def _in_numpy(instance: Any) -> Iterator[None]:
         yield
 
 
-@functools.lru_cache(maxsize=256)
-def compiled(one: Callable[..., T], rank: int, shared: tuple[bool, ...]) -> Callable[..., T]:
-    """`one` over that many batch axes, as one program."""
-
-    def program(*args: Any) -> T:
-        batched = iter(
-            _sharded_alike([x for x, s in zip(args, shared, strict=True) if not s], rank)
-        )
-        args = tuple(x if s else next(batched) for x, s in zip(args, shared, strict=True))
-        return over_batch(one, rank, *args, shared=shared)
-
-    return jax.jit(program)
+@functools.partial(bounded_jit, n_static=2)
+def _as_one_program(one: Callable[..., T], ranks: tuple[int, ...], *args: Any) -> T:
+    rank = max(ranks)
+    return over_batch(one, rank, *_sharded_alike(_with_one_rank(args, ranks), rank))
 
 
-def _sharded_alike(batched: T, rank: int) -> T:
+def _sharded_alike(args: T, rank: int) -> T:
     """On a mesh with explicit axes, `vmap` needs all its arguments to be sharded in one way."""
-    shardings = (jax.typeof(x).sharding for x in jax.tree.leaves(batched))
-    for sharding in (x for x in shardings if any(x.spec)):
-        along_the_batch = sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
-        return jax.tree.map(lambda x, to=along_the_batch: jax.sharding.reshard(x, to), batched)
-    return batched
+    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(args)]
+    if not (sharded := [x for x in shardings if any(x.spec)]):
+        return args
+    shape = batch_shape_of(args, rank)
+    spec = [next((x.spec[i] for x in sharded if x.spec[i]), None) for i in range(rank)]
 
+    def resharded(x: Any) -> Any:
+        own = (axes if x.shape[i] == shape[i] else None for i, axes in enumerate(spec))
+        return jax.sharding.reshard(x, sharded[0].update(spec=PartitionSpec(*own)))
 
-def is_concrete(args: Any) -> bool:
-    """Whether this process can read the values of all the arguments."""
-    placed = [x for x in jax.tree.leaves(args) if isinstance(x, jax.Array)]
-    readable = (not isinstance(x, jax.core.Tracer) and x.is_fully_addressable for x in placed)
-    return untransformed() and all(readable)
-
-
-@functools.lru_cache(maxsize=256)
-def with_options(one: Callable[..., T], **options: Any) -> Callable[..., T]:
-    """The same partial function for the same options, as `jit` knows a function by its identity."""
-    return functools.partial(one, **options)
-
-
-def is_cheap_to_read(args: Any) -> bool:
-    """Whether the arguments have values that NumPy can read without a long transfer."""
-    return is_concrete(args) and (
-        platform_of(args) == "cpu" or sum(map(np.size, jax.tree.leaves(args))) <= _TINY
-    )
-
-
-def viewed(x: Any) -> Any:
-    """A concrete JAX array as a NumPy view, if all work is on the CPU. Anything else as it is."""
-    free = isinstance(x, jax.Array) and default_platform() == "cpu" and is_cheap_to_read(x)
-    return np.asarray(x) if free else x
-
-
-def to_host(tree: T) -> T:
-    """NumPy views, in the dtypes that `jit` would see."""
-
-    def fetch(x: Any) -> Any:
-        if isinstance(x, jax.Array):
-            return np.asarray(x) if isinstance(x.dtype, np.dtype) else x  # A random key has none.
-        x = np.asarray(x)
-        return x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
-
-    return jax.tree.map(fetch, tree)
-
-
-def to_device(tree: T, like: Any) -> T:
-    """JAX arrays, on the device to which `like` is committed, if there is one.
-
-    JAX may use the memory as it is, so nothing that a user can write to may be among the leaves.
-    """
-    placed = (x for x in jax.tree.leaves(like) if isinstance(x, jax.Array) and x.committed)
-    devices = {device for x in placed for device in x.devices()}
-    return jax.device_put(tree, devices.pop() if len(devices) == 1 else None)
+    return jax.tree.map(resharded, args)

@@ -1,20 +1,16 @@
 """The cores and the memory that this process may use, within a container's limits on Linux."""
 
 import contextlib
-import contextvars
 import functools
 import math
 import os
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import psutil
-import threadpoolctl
 
 from jaxgamma.errors import InputError
 
@@ -61,58 +57,10 @@ def memory_left(root: Path = Path("/")) -> Iterator[int]:
                     yield max(left, 0)
 
 
-_BLAS_VARIABLES = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
-_BLOCK = 2**20  # Entries. A thread's work on them far outweighs handing it over.
-_limited: list[threadpoolctl.threadpool_limits] = []
-_lifting = threading.Lock()
-
-
 def usable_cores(root: Path = Path("/")) -> int:
     """Those in the affinity mask, or fewer if a cgroup's quota is less."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([cores or 1, *map(math.ceil, cpu_quotas(root))])
-
-
-def in_blocks(work: Callable[[slice], object], count: int, entries: int) -> None:
-    """`work` on every core, for slices of `count` rows that hold `entries` in all.
-
-    NumPy and SciPy let go of the interpreter while they compute.
-    """
-    step = max(1, count * _BLOCK // max(entries, 1))
-    spans = [slice(first, min(first + step, count)) for first in range(0, count, step)]
-    if len(spans) == 1:
-        work(spans[0])
-        return
-    pool = _pool(os.getpid())  # A forked process has none of its parent's threads.
-    for job in [pool.submit(contextvars.copy_context().run, work, span) for span in spans]:
-        job.result()
-
-
-@functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(usable_cores())
-
-
-def keep_blas_to_one_thread() -> None:
-    """Unless the user has chosen a number. The variables reach a BLAS that is loaded later."""
-    if not any(name in os.environ for name in _BLAS_VARIABLES):
-        os.environ.update(dict.fromkeys(_BLAS_VARIABLES, "1"))
-        _limited.append(threadpoolctl.threadpool_limits(1, "blas"))
-
-
-@contextlib.contextmanager
-def blas_on_every_core() -> Iterator[None]:
-    """Lifts that limit, for one large model while the devices are idle.
-
-    Only one thread lifts it at a time. A second would restore the count that the first had set.
-    """
-    with contextlib.ExitStack() as stack:
-        if _limited and _lifting.acquire(blocking=False):
-            stack.callback(_lifting.release)
-            import scipy.linalg  # noqa: F401  Only a BLAS that is loaded can be reached.
-
-            stack.enter_context(threadpoolctl.threadpool_limits(usable_cores(), "blas"))
-        yield
 
 
 _ALIGNMENT = 64  # JAX takes memory that is aligned to this many bytes without copying it.
@@ -124,6 +72,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     memory = np.empty(n_bytes + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + n_bytes].view(dtype).reshape(shape)
+
+
+def device_memory() -> int:
+    """In bytes, of one GPU. Where JAX does not know, it is that of a small one."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33)
 
 
 def free_memory(*, on_each_device: bool = False) -> int:

@@ -9,7 +9,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgamma.errors import InputError
-from jaxgamma.runtime.backend import CPU_OPTIONS, default_platform, snapshot, untransformed
+from jaxgamma.runtime.compiling import WIDE_VECTORS, bounded_jit
+from jaxgamma.runtime.placement import default_platform, platform_of, snapshot, untransformed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,9 +21,9 @@ DEVICES = "devices"
 def parallel(f: Callable[P, T]) -> Callable[P, T]:
     """`f` under `jax.jit`, with its work spread over this machine's devices.
 
-    Let N be the length of the first argument. Every array of length N is split between the devices.
-    That changes only where the work is done, so the result is that of `jax.jit(f)`. Arguments that
-    are neither arrays nor floats are static.
+    The first argument is a batch. It is split between the devices along its first axis, and so is
+    any other array whose first axis is as long. That changes only where the work is done, so the
+    result is that of `jax.jit(f)`. Arguments that are neither arrays nor floats are static.
 
     JAX shows a CPU as one device. To use every core, call `setup()` first.
 
@@ -34,30 +35,32 @@ def parallel(f: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(f)
     def spread(*args: P.args, **kwargs: P.kwargs) -> T:
         first = [*args, *kwargs.values()][:1]
-        batch = np.shape(next(iter(jax.tree.leaves(first)), 0))[:1]
-        if not batch or getattr(first[0], "batch_shape", None) == ():
+        batch = np.shape(next(iter(jax.tree.leaves(first)), 0))
+        if not (batch := getattr(first and first[0], "batch_shape", batch)[:1]):
             raise InputError("parallel needs a first argument with a leading batch axis.")
         leaves, tree = jax.tree.flatten(snapshot((args, kwargs)))
         mesh = local_mesh(platform := platform_of(first))
         arrays = [_placed(x, batch[0], mesh) if _is_data(x) else None for x in leaves]
         # With its type, because `jit` would take the constants 1 and True for the same.
         constants = tuple(None if _is_data(x) else (x, type(x)) for x in leaves)
-        call = _call_tuned if platform == "cpu" and untransformed() else _call_traced
-        return call(f, tree, constants, batch, mesh, arrays)
+        if not untransformed():
+            # A caller's own mesh cannot be left in the middle of a program, so it places the work.
+            in_a_mesh = not jax.sharding.get_abstract_mesh().empty
+            return (
+                f(*args, **kwargs)
+                if in_a_mesh
+                else _call_traced(f, tree, constants, batch, mesh, arrays)
+            )
+        with jax.set_mesh(None):
+            return (_call_tuned if platform == "cpu" else _call_traced)(
+                f, tree, constants, batch, mesh, arrays
+            )
 
     return spread
 
 
 def _is_data(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.floating | float)
-
-
-def platform_of(tree: Any) -> str:
-    """Where its concrete arrays are, or else where JAX puts a new array."""
-    for x in jax.tree.leaves(tree):
-        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
-            return next(iter(x.devices())).platform
-    return default_platform()
 
 
 @functools.cache
@@ -91,8 +94,8 @@ def _call(
     return f(*args, **kwargs)
 
 
-_call_traced = jax.jit(_call, static_argnums=range(5))
-_call_tuned = jax.jit(_call, static_argnums=range(5), compiler_options=CPU_OPTIONS)
+_call_traced = bounded_jit(_call, 5)
+_call_tuned = bounded_jit(_call, 5, **WIDE_VECTORS)
 
 
 def on_each_device(f: Callable[..., T], n_shared: int, **options: Any) -> Any:

@@ -9,56 +9,19 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxgamma.runtime.method import Method
+from jaxgamma.runtime.placement import default_platform
+from jaxgamma.runtime.storage import Storage
+
 FEW = 16
 """Up to this many instances, NumPy takes a hundredth of the time that compiling does."""
 LARGE = 2**20
 """From this many entries in an instance, NumPy is as fast as a kernel compiled for a CPU."""
-SMALL = 24
-"""Up to this many states, elimination is faster than LAPACK for any number of lanes."""
-MEDIUM = 48
-"""Up to this many states, elimination is faster than LAPACK for a full tile."""
 
 # On a CPU, a traced batch with fewer entries than this never repays compiling a second kernel.
 _WORTH_A_FAST_KERNEL = 2**17
 # In entries: the fixed cost of one step of a recursion in NumPy, and the cost of compiling.
 _STEP_IN_NUMPY, _COMPILING = 2000, 10**7
-
-_FAST_LANES_UP_TO = {"cpu": 16, "gpu": 8}  # States.
-_CPU_LANES = 64  # With 32 or fewer, LLVM unrolls the loop over lanes and vectorises the wrong axis.
-_CPU_TILE_ENTRIES = 2**19  # A tile of models with very many actions still has to fit in cache.
-_GPU_TILE_ENTRIES = 2**24  # This fills any GPU.
-_GPU_BYTES_PER_ENTRY = 512  # This leaves room for a few dozen float64 temporaries of a tile's size.
-_MOST_GPU_LANES = 2**16
-
-
-class Storage(enum.IntEnum):
-    """How the matrices of a call are solved."""
-
-    DENSE = 0
-    """By elimination. Small sparse matrices are solved this way too."""
-    FUNCTION = 1
-    """By Krylov methods, because only products with the matrix are known."""
-    SPARSE = 2
-    """By SciPy, which factorises or iterates as the graph suits."""
-
-
-class Stored:
-    """A node of a pytree that holds a matrix."""
-
-    @property
-    def storage(self) -> Storage:
-        return Storage.DENSE
-
-    def is_wide(self) -> bool:
-        """Whether a few steps lead to very many states, so that iteration converges quickly."""
-        return False
-
-
-def stored_in(tree: Any) -> Stored:
-    """The matrix in a pytree that is hardest to solve."""
-    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, Stored))
-    matrices = (node for node in nodes if isinstance(node, Stored))
-    return max(matrices, key=lambda node: node.storage, default=Stored())
 
 
 class Needs(enum.Enum):
@@ -106,11 +69,33 @@ class Call(NamedTuple):
     """JAX's callbacks need its CPU back end, which `JAX_PLATFORMS` may leave out."""
 
 
-taking = jax.make_user_context(None)
-"""Inside `with taking(route):`, calls take that route wherever it applies.
+class Forced(NamedTuple):
+    """What `force_route` has asked for."""
 
-This is how a plain call tells its kernels of its route, and how tests reach every route.
-"""
+    route: Route | None = None
+    platform: str | None = None
+    written_out: bool = True
+
+    def method(self, platform: str | None = None, fast: bool = False) -> Method:
+        """For a program that is compiled for that platform, or by default for JAX's own."""
+        is_cpu = (self.platform or platform or default_platform()) == "cpu"
+        return Method("cpu" if is_cpu else "gpu", fast, self.written_out)
+
+
+_FORCED = jax.make_user_context(Forced())  # `jit` keeps a separate trace for each value.
+
+
+def force_route(route: Route | None = None, **others: Any) -> Any:
+    """Inside this context, public functions take that route wherever it applies.
+
+    It is for code that cannot hand them an argument: tests, and our own compiled programs that call
+    a solver by its public name. `others` are fields of `Forced`. Only the edge of a call reads it.
+    """
+    return _FORCED(forced()._replace(route=route or forced().route, **others))
+
+
+def forced() -> Forced:
+    return _FORCED.value
 
 
 def choose_route(call: Call, wanted: Route | None = None) -> Route:
@@ -146,21 +131,3 @@ def _applies(call: Call, route: Route) -> bool:
     if route.place is Place.CHUNKS:
         return call.count > 0 and (route.fast or call.needs is not Needs.NUMPY)
     return route.place is Place.CALLBACK or call.needs is not Needs.NUMPY
-
-
-def fast_kernel_has_lanes(platform: str, n_states: int) -> bool:
-    """Whether a model is small enough for unrolled elimination, vectorised over instances."""
-    return n_states <= _FAST_LANES_UP_TO[platform]
-
-
-def tile_width(platform: str, memory: int, n_states: int, entries: int, fast: bool = False) -> int:
-    """The most instances, of `entries` numbers each, in one tile on a device with that memory."""
-    if platform == "gpu":
-        fitting = min(memory // _GPU_BYTES_PER_ENTRY, _GPU_TILE_ENTRIES) // entries
-        return 1 << (min(max(fitting, 1), _MOST_GPU_LANES).bit_length() - 1)
-    room = _CPU_TILE_ENTRIES if n_states <= SMALL else _CPU_TILE_ENTRIES // 2
-    if n_states > (_FAST_LANES_UP_TO["cpu"] if fast else MEDIUM) or entries * _CPU_LANES > room:
-        return 1
-    # The smaller the model, the more lanes it takes to hide the cost of calling a kernel. A fast
-    # kernel makes few calls, and gains more from staying in cache.
-    return _CPU_LANES * (1 if fast else 4 if entries <= 64 else 2 if entries <= 256 else 1)

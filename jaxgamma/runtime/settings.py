@@ -4,14 +4,14 @@ import os
 import warnings
 from pathlib import Path
 
-import filelock
 import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxgamma.errors import InputError
 from jaxgamma.precision import default_to_float64
-from jaxgamma.runtime.machine import keep_blas_to_one_thread, usable_cores
+from jaxgamma.runtime.machine import usable_cores
+from jaxgamma.runtime.threads import keep_blas_to_one_thread
 
 CACHE_BYTES = 2**29
 _WORTH_KEEPING = 0.1  # Seconds of compiling.
@@ -27,7 +27,8 @@ def setup(*, float64: bool | None = None, devices: int | None = None, cache: boo
         float64: Whether JAX uses float64. By default it does, unless `JAX_ENABLE_X64` says not.
         devices: How many CPU devices. By default one for each core that the affinity mask and the
             cgroup's quota allow, unless JAX has been given a number. With several, BLAS is kept to
-            one thread, so that it does not compete with them.
+            one thread, so that it does not compete with them, unless `OMP_NUM_THREADS`,
+            `OPENBLAS_NUM_THREADS` or `MKL_NUM_THREADS` is set.
         cache: Whether to keep compiled programs on disk, 512 MiB at most, in `jaxgamma/programs`
             under the user's cache folder. A folder that JAX has been given is used as it is.
 
@@ -76,29 +77,9 @@ def _ask_for_devices(count: int) -> bool:
 def _start_cache(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _remove_damaged_entries(folder)
     except OSError:  # A home that is read-only only costs time.
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_KEEPING)
     compilation_cache.reset_cache()  # Otherwise the first compilation decides for good.
-
-
-def _remove_damaged_entries(folder: Path) -> None:
-    """A full disk or a killed process truncates an entry. JAX would warn of it in every run.
-
-    Only the entries that were written since the last check are read.
-    """
-    from jax._src.compilation_cache import decompress_executable  # JAX has no public reader.
-
-    stamp = folder / "checked"
-    with filelock.FileLock(folder / ".lockfile", timeout=10):  # JAX writes under this lock.
-        checked = stamp.stat().st_mtime if stamp.exists() else 0
-        for entry in folder.glob("*-cache"):
-            if entry.stat().st_mtime >= checked:
-                try:
-                    decompress_executable(entry.read_bytes())
-                except Exception:  # Each compression library has an error of its own.
-                    entry.unlink()
-        stamp.touch()

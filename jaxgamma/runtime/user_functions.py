@@ -15,7 +15,8 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal
 
 from jaxgamma.errors import InputError
-from jaxgamma.runtime.backend import on_cpu, snapshot
+from jaxgamma.runtime.method import Method
+from jaxgamma.runtime.placement import snapshot
 
 
 @jax.tree_util.register_static
@@ -107,7 +108,7 @@ T = TypeVar("T")
 _LAPACK = {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve"}
 
 
-def for_each(f: Callable[[Any], T], rows: Any) -> T:
+def for_each(f: Callable[[Any], T], rows: Any, method: Method) -> T:
     """`jax.vmap(f)(rows)` for a function of a user's, which may call LAPACK.
 
     Two batched LAPACK calls at once can deadlock JAX 0.10's CPU runtime, so such a function goes
@@ -116,7 +117,7 @@ def for_each(f: Callable[[Any], T], rows: Any) -> T:
     first = jax.tree.map(lambda x: x[0], rows)
     if len(jax.tree.leaves(rows)[0]) == 1:
         return jax.tree.map(lambda x: x[None], f(first))
-    if on_cpu() and _calls_lapack(jax.make_jaxpr(f)(first)):
+    if not method.on_gpu and _calls_lapack(jax.make_jaxpr(f)(first)):
         return lax.map(f, rows)
     return jax.vmap(f)(rows)
 

@@ -9,47 +9,44 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import as_array, require_count
+from jaxgamma.model.batches import Batched, joint_batch_shape
 from jaxgamma.model.labels import count_axes, from_polars, is_pandas, labels
 from jaxgamma.model.mdp import MDP, require_model
 from jaxgamma.model.naming import by_labels, by_state, numbered_policy, numbered_states
 from jaxgamma.model.policy import check_policy, is_deterministic
 from jaxgamma.model.validation import divisor, flushed, non_negative, sums_to_one
-from jaxgamma.runtime.backend import broadcast, cast, host, xp
+from jaxgamma.runtime.backend import host, xp
+from jaxgamma.runtime.placement import broadcast, cast
 from jaxgamma.solvers.discounted.problem import step_limit
 
 
-def check_number(mdp: MDP, number: Any, name: str) -> Float[Array, "..."]:
+def check_number(mdp: MDP, number: Any, name: str) -> Batched:
     """One number for each instance."""
     require_model(mdp)
-    number = cast(as_array(name, number), mdp.reward.dtype)
-    if number.shape not in ((), mdp.batch_shape):
-        raise InputError(
-            f"{name} has shape {number.shape}, but it must be a number or have the batch shape "
-            f"{mdp.batch_shape}. For many values on one model, use jax.vmap."
-        )
-    return broadcast(number, mdp.batch_shape)
+    return Batched.of(cast(as_array(name, number), mdp.reward.dtype), 0, name)
 
 
-def check_utility(mdp: MDP, utility: Any, name: str) -> tuple[Float[Array, "... S"], bool]:
-    """One number a state, as an array, and whether the batch shares it."""
+def check_utility(mdp: MDP, utility: Any, name: str) -> Batched:
+    """One number for each state."""
     require_model(mdp)
     utility = cast(by_state(mdp, utility, name), mdp.reward.dtype)
-    full = (*mdp.batch_shape, mdp.n_states)
-    if utility.shape == full[-1:]:
-        return utility, True
-    batch_fits = all(n in (1, m) for n, m in zip(utility.shape, full, strict=False))
-    if utility.ndim != len(full) or utility.shape[-1] != full[-1] or not batch_fits:
-        raise InputError(f"{name} has shape {utility.shape}, but this model needs {full}.")
-    return broadcast(utility, full), False
+    if utility.shape[-1:] != (mdp.n_states,):
+        raise InputError(
+            f"{name} has shape {utility.shape}, but this model needs [..., {mdp.n_states}]."
+        )
+    return Batched.of(utility, 1, name)
 
 
-def check_start(mdp: MDP, start: Any) -> tuple[Float[Array, "... S"], bool]:
-    """A distribution over states, and whether the batch shares it. A traced one is not checked."""
+def check_start(mdp: MDP, start: Any) -> Batched:
+    """A distribution over states. A traced one is not checked.
+
+    Integers are states, unless they have the shape of a distribution and not that of the batch.
+    """
     require_model(mdp)
     start, size = numbered_states(mdp, start), mdp.n_states
     concrete = not isinstance(start, jax.core.Tracer)
     start = np.asarray(start) if concrete else start
-    if is_deterministic(start) and start.shape in ((), mdp.batch_shape):
+    if is_deterministic(start) and (start.shape == mdp.batch_shape or start.shape[-1:] != (size,)):
         if start.shape == (size,) and concrete and start.sum() == 1 and size > 1:
             raise InputError(
                 "start could be a state for each model, or a distribution. "
@@ -57,15 +54,18 @@ def check_start(mdp: MDP, start: Any) -> tuple[Float[Array, "... S"], bool]:
             )
         require_states(mdp, start)
         start = start[..., None] == np.arange(size)
-    start, shared = check_utility(mdp, start, "start")
+    start = check_utility(mdp, start, "start").value
     if concrete:
         with host():
             for place in np.argwhere(~non_negative(start))[:1]:
                 value, state = start[*place], labels(mdp.states, size)[place[-1]]
                 raise InputError(f"start[state={state}] is {value:g}, not a probability.")
             if (wrong := ~sums_to_one(total := start.sum(-1))).any():
-                raise InputError(f"start sums to {total[wrong][0]:g}, not 1. Divide it by its sum.")
-    return start, shared
+                raise InputError(
+                    f"start sums to {total[wrong][0]:g}, not 1. Divide it by its sum or, for a "
+                    f"batch of start states, give np.eye({size})[states]."
+                )
+    return Batched.of(start, 1, "start")
 
 
 def require_states(mdp: MDP, start: Any) -> None:
@@ -82,8 +82,8 @@ def masked_start(start: Float[Array, " S"]) -> tuple[Float[Array, " S"], Bool[Ar
     return start / divisor(start.sum()), sound
 
 
-def check_by_pair(mdp: MDP, x: Any, name: str, axes: str = "S A") -> tuple[Array, bool]:
-    """An array with those axes, of which any but S and A is free, and whether the batch shares it.
+def check_by_pair(mdp: MDP, x: Any, name: str, axes: str = "S A") -> Batched:
+    """An array with those axes, of which any but S and A may have any length.
 
     Concrete values must be finite where the action is available.
     """
@@ -91,17 +91,17 @@ def check_by_pair(mdp: MDP, x: Any, name: str, axes: str = "S A") -> tuple[Array
     sizes, rank = {"S": mdp.n_states, "A": mdp.n_actions}, x.ndim - len(names)
     core = x.shape[max(rank, 0) :]
     fits = rank >= 0 and all(n == sizes.get(axis, n) for axis, n in zip(names, core, strict=True))
-    if not fits or x.shape[:rank] not in ((), mdp.batch_shape):
+    if not fits:
         wanted = ", ".join(str(sizes.get(axis, axis)) for axis in names)
-        after = f", after the batch axes {mdp.batch_shape} or none" if mdp.batch_shape else ""
-        raise InputError(f"{name} has shape {x.shape}, but it must be [{wanted}]{after}.")
+        raise InputError(f"{name} has shape {x.shape}, but it must be [..., {wanted}].")
+    joint_batch_shape(mdp, checked := Batched.of(x, len(names), name))
     free = tuple(i - len(names) for i, axis in enumerate(names) if axis not in sizes)
     refuse_where(mdp, name, lambda x: ~np.isfinite(x).all(free), x, "is not a finite number")
-    return x, rank == 0
+    return checked
 
 
-def check_duration(mdp: MDP, duration: Any) -> tuple[Float[Array, "... S A"], bool]:
-    """The mean time that each step takes, and whether the batch shares it."""
+def check_duration(mdp: MDP, duration: Any) -> Batched:
+    """The mean time that each step takes."""
     require_model(mdp)
     advice = "must be above 0"
     if duration is None and mdp._timing is not None:
@@ -113,9 +113,9 @@ def check_duration(mdp: MDP, duration: Any) -> tuple[Float[Array, "... S A"], bo
         duration, pairs = by_state(mdp, duration, "duration"), (mdp.n_states, mdp.n_actions)
         if duration.shape in ((), pairs[:1]):
             duration = broadcast(duration[..., None], pairs)
-    duration, shared = check_by_pair(mdp, duration, "duration")
-    refuse_where(mdp, "duration", lambda x: x <= 0, duration, advice)
-    return duration, shared
+    duration = check_by_pair(mdp, duration, "duration")
+    refuse_where(mdp, "duration", lambda x: x <= 0, duration.value, advice)
+    return duration
 
 
 def masked_duration(mdp: MDP, duration: Array) -> tuple[Float[Array, "S A"], Bool[Array, ""]]:
@@ -136,11 +136,11 @@ def refuse_where(mdp: MDP, name: str, wrong: Callable[[Any], Any], x: Any, text:
             raise InputError(f"{name}[{instance}state={state}, action={action}] {text}.")
 
 
-def check_initial(mdp: MDP, initial: Any) -> tuple[Array | None, bool]:
-    """Integer actions or a utility, and whether the batch shares them."""
+def check_initial(mdp: MDP, initial: Any) -> Batched | None:
+    """Integer actions or a utility."""
     require_model(mdp)
     if initial is None:
-        return None, True
+        return None
     if (
         is_pandas(initial := from_polars(initial))
         and initial.ndim == 1

@@ -18,14 +18,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.linalg.decimals import DIGITS, Budget, Unsolved, decimal_cycles, digits
 from jaxgamma.linalg.derivative import with_derivatives_of
 from jaxgamma.linalg.lanes import choose, first_true
-from jaxgamma.linalg.long_run import (
-    FEW_STATES,
-    Cycles,
-    Vector,
-    count_visits,
-    differentiable_cycles,
-    gain_and_bias,
-)
+from jaxgamma.linalg.long_run import FEW_STATES, Cycles, Vector, count_visits, gain_and_bias
+from jaxgamma.linalg.long_run_derivatives import differentiable_cycles
+from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import (
     is_valid,
     transition_rows,
@@ -36,12 +31,14 @@ from jaxgamma.model.dynamics import (
 from jaxgamma.model.episodes import count_with_copies, extended, with_copies
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import moves
-from jaxgamma.runtime.backend import cast, stop_gradient, xp
+from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.control import highest, repeat
-from jaxgamma.runtime.dispatch import Retry, run
+from jaxgamma.runtime.dispatch import Retry
+from jaxgamma.runtime.kernels import FastKernel, Kernel
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.placement import cast
+from jaxgamma.runtime.primitive import tiled
 from jaxgamma.runtime.routes import Needs
-from jaxgamma.runtime.tiles import FastKernel, Kernel, tiled
 from jaxgamma.solvers.arguments import check_duration, check_limits, masked_duration
 from jaxgamma.solvers.discounted.solve import optimum
 from jaxgamma.solvers.results import Status, is_unsettled
@@ -96,12 +93,10 @@ def solve_average(mdp: MDP, *, duration: Any = None, max_steps: Any = None) -> A
     >>> print(jg.solve_average(jg.examples.cliff()).gain)
     [10. 10. 25.]
     """
-    duration, shared = check_duration(mdp, duration)
+    duration = check_duration(mdp, duration)
     return run(
         _solve_average,
-        mdp.batch_shape,
         *(mdp, duration, check_limits(mdp, None, max_steps)[1]),
-        shared=(False, shared, True),
         retry=Retry(after_fast=is_unsettled if count_with_copies(mdp) <= FEW_STATES else None),
         needs=Needs.NUMPY,
     )

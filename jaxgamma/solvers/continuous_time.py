@@ -16,6 +16,7 @@ from jaxgamma.errors import InputError
 from jaxgamma.linalg.derivative import with_derivatives_of
 from jaxgamma.linalg.lanes import choose
 from jaxgamma.model.arrays import as_array
+from jaxgamma.model.batches import joint_batch_shape, run
 from jaxgamma.model.dynamics import transition_rows, undiscounted
 from jaxgamma.model.episodes import extended, extended_policy, merged, with_copies
 from jaxgamma.model.mdp import MDP
@@ -27,12 +28,13 @@ from jaxgamma.model.policy import (
     probabilities,
     without_discount,
 )
-from jaxgamma.runtime.backend import cast, dot, known_value, stop_gradient, xp
+from jaxgamma.runtime.backend import dot, stop_gradient, xp
 from jaxgamma.runtime.control import scan, when
-from jaxgamma.runtime.dispatch import run
+from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.routes import Storage, stored_in
-from jaxgamma.runtime.tiles import Kernel, tiled
+from jaxgamma.runtime.placement import cast, known_value
+from jaxgamma.runtime.primitive import tiled
+from jaxgamma.runtime.storage import Storage, stored_in
 from jaxgamma.solvers.arguments import (
     check_duration,
     check_start,
@@ -63,12 +65,11 @@ def distribution_at_times(mdp: Any, policy: Any, start: Any, times: Any) -> Floa
     if (known := known_value(times)) is not None:
         for i in np.flatnonzero(~np.isfinite(known) | (np.asarray(known) < 0))[:1]:
             raise InputError(f"times[{i}] is {known[i]:g}, but a time is finite and not negative.")
-    require_room(mdp, len(times), mdp.n_states)
-    (policy, shared), (start, shared_start) = check_policy(mdp, policy), check_start(mdp, start)
-    duration, shared_duration = check_duration(mdp, None)
+    policy, start = check_policy(mdp, policy), check_start(mdp, start)
+    require_room(mdp, joint_batch_shape(mdp, policy, start), len(times), mdp.n_states)
+    duration = check_duration(mdp, None)
     refuse_where(mdp, "The step", lambda x: x > 0, mdp._timing.is_mixture, _MIXTURE)
-    is_shared = False, shared, shared_start, shared_duration, True
-    return run(_at_times, mdp.batch_shape, mdp, policy, start, duration, times, shared=is_shared)
+    return run(_at_times, mdp, policy, start, duration, times)
 
 
 def _at_times(mdp: MDP, policy: Policy, start: Array, duration: Array, times: Array) -> Array:

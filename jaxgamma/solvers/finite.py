@@ -9,17 +9,19 @@ from jaxtyping import Array, Bool, Float
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.lanes import choose, first_near_best, first_true
 from jaxgamma.model.arrays import require_count
+from jaxgamma.model.batches import Batched
 from jaxgamma.model.dynamics import discounted, is_valid
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.naming import by_state
 from jaxgamma.model.policy import Policy, follow, is_deterministic
-from jaxgamma.runtime.backend import broadcast, stop_gradient, xp
+from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.control import highest
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.placement import broadcast
 from jaxgamma.solvers.arguments import check_number, check_utility
 from jaxgamma.solvers.results import Solution, Status
 from jaxgamma.solvers.soft import soften
-from jaxgamma.solvers.timeline import Argument, Model, Recursion, first_model, require_room, unfold
+from jaxgamma.solvers.timeline import Model, Recursion, first_model, unfold
 
 _TIE = 16  # In eps. Of the actions that are this near to the best, the first is taken.
 
@@ -47,11 +49,10 @@ def solve_finite(mdp: Model, steps: int, *, final: Any = None, temperature: Any 
     [37.5 25. ]
     """
     steps, first = require_count("steps", steps), first_model(mdp)
-    require_room(first, steps, first.n_states * first.n_actions)
     if isinstance(temperature, int | float) and not 0 < temperature < xp.inf:
         raise InputError(f"temperature must be above 0, not {temperature}. For 0, leave it out.")
     tau = None if temperature is None else check_number(first, temperature, "temperature")
-    return unfold(_CONTROL, mdp, first, None, steps, _check_final(first, final), (tau, tau is None))
+    return unfold(_CONTROL, mdp, first, None, steps, _check_final(first, final), tau)
 
 
 def evaluate_finite(
@@ -76,11 +77,10 @@ def evaluate_finite(
     [19.   -8.75 24.  ]
     """
     steps, first = require_count("steps", steps), first_model(mdp)
-    require_room(first, steps, first.n_states)
     return unfold(_EVALUATION, mdp, first, policy, steps, _check_final(first, final))
 
 
-def _check_final(mdp: MDP, final: Any) -> Argument:
+def _check_final(mdp: MDP, final: Any) -> Batched:
     final = by_state(mdp, 0 if final is None else final, "final", absent=0.0)
     final = broadcast(final, (mdp.n_states,)) if final.ndim == 0 else final
     return check_utility(mdp, final, "final")
@@ -174,5 +174,12 @@ def _utilities(first: _Later, results: Any, _: Any, inputs: Any) -> Array:
     return nan_where(undefined, utility, inputs)
 
 
-_CONTROL = Recursion(_at_the_end, _choosing, _solution, backward=True, has_policy=False)
+_CONTROL = Recursion(
+    _at_the_end,
+    _choosing,
+    _solution,
+    lambda mdp: mdp.n_states * mdp.n_actions,
+    backward=True,
+    has_policy=False,
+)
 _EVALUATION = Recursion(_at_the_end, _following, _utilities, backward=True)

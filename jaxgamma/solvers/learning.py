@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,22 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.derivative import linear_solve, with_derivatives_of
 from jaxgamma.model.arrays import as_array, require_count
+from jaxgamma.model.batches import Batched, joint_batch_shape, run
 from jaxgamma.model.dynamics import is_valid, require_rows
 from jaxgamma.model.labels import count_axes
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.naming import by_labels, by_state
 from jaxgamma.model.policy import Policy, check_policy, follow, follow_for_ever, is_deterministic
-from jaxgamma.runtime.backend import broadcast, dot, known_value, on_cpu
-from jaxgamma.runtime.control import highest, over_batch
+from jaxgamma.runtime.backend import dot
+from jaxgamma.runtime.batch_axes import over_batch
+from jaxgamma.runtime.compiling import with_options
+from jaxgamma.runtime.control import highest
 from jaxgamma.runtime.machine import require_memory
+from jaxgamma.runtime.method import Method
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.tiles import tiled
+from jaxgamma.runtime.placement import broadcast, known_value
+from jaxgamma.runtime.primitive import tiled
+from jaxgamma.runtime.routes import Needs, forced
 from jaxgamma.runtime.user_functions import freeze
 from jaxgamma.solvers.arguments import check_by_pair
 from jaxgamma.solvers.discounted.evaluation import REACH_IMPOSSIBLE
@@ -80,26 +86,23 @@ def td_learning(
     [100.  80.  70.]
     """
     require_rows(mdp, "td_learning")
-    policy, shared = check_policy(mdp, policy)
-    schedule = _Schedule.of(steps, step_size)
+    policy, schedule = check_policy(mdp, policy), _Schedule.of(steps, step_size)
     estimator = _check_estimator(mdp, features, weights, initial)
-    learn = functools.partial(_td_learning, shared=shared, normalise=step_size is None)
-    keys = keys_for(key, mdp.batch_shape)
-    return _differentiable(learn, steps, schedule, keys, mdp, policy, estimator)
+    learn = with_options(_td_learning, normalise=step_size is None)
+    return _differentiable(learn, steps, schedule, key, mdp, policy, *estimator)
 
 
-class _Estimator(NamedTuple):
-    """Without features, the coefficients are the utility itself."""
+def _check_estimator(
+    mdp: MDP, features: Any, weights: Any, initial: Any
+) -> tuple[Batched | None, Batched | None, Batched]:
+    """The features, the weights and the first coefficients.
 
-    features: Float[Array, "... S F"] | None
-    weights: Float[Array, "... S"] | None
-    """None stands for the weights that make linear TD stable."""
-    initial: Float[Array, "... F"]
+    Without features, the coefficients are the utility itself. No weights stand for those that make
+    linear TD stable.
+    """
 
-
-def _check_estimator(mdp: MDP, features: Any, weights: Any, initial: Any) -> _Estimator:
-    def for_each_instance(name: str, x: Any, *core: int) -> Array:
-        if x.shape not in ((), core, mdp.batch_shape + core):
+    def checked(name: str, x: Any, *core: int) -> Array:
+        if x.ndim and x.shape[-len(core) :] != core:
             raise InputError(
                 f"{name} has shape {x.shape}, but it must be {core}, after any batch axes."
             )
@@ -107,28 +110,28 @@ def _check_estimator(mdp: MDP, features: Any, weights: Any, initial: Any) -> _Es
         if values is not None and not np.isfinite(values).all():
             place = np.argwhere(~np.isfinite(values))[0].tolist()
             raise InputError(f"{name}{place or ''} is not a finite number.")
-        return jnp.broadcast_to(jnp.asarray(x, mdp.reward.dtype), mdp.batch_shape + core)
+        return jnp.broadcast_to(jnp.asarray(x, mdp.reward.dtype), x.shape or core)
 
     size, has_weights = mdp.n_states, weights is not None
-    weights = for_each_instance(
-        "weights", by_state(mdp, 1 if weights is None else weights, "weights"), size
-    )
+    weights = checked("weights", by_state(mdp, 1 if weights is None else weights, "weights"), size)
     if (values := known_value(weights)) is not None and (np.asarray(values) < 0).any():
         raise InputError(f"weights must not be negative, but one is {np.min(values):g}.")
     initial = 0 if initial is None else initial
     if features is None:
-        return _Estimator(
-            None, weights, for_each_instance("initial", by_state(mdp, initial, "initial"), size)
-        )
+        initial = checked("initial", by_state(mdp, initial, "initial"), size)
+        return None, Batched.of(weights, 1, "weights"), Batched.of(initial, 1, "initial")
     features = by_labels(mdp, features, "features", "S F")
     if features.ndim < 2 or not (count := features.shape[-1]):
         raise InputError(f"features has shape {features.shape}, but it must be [{size}, F].")
-    features = for_each_instance("features", features, size, count)
+    features = checked("features", features, size, count)
     if count == size or np.shape(initial)[-1:] != (count,):  # It is a utility, and not θ.
-        utility = for_each_instance("initial", by_state(mdp, initial, "initial"), size)
-        initial = (_least_squares(features, jnp.ones_like(weights)) * utility[..., None, :]).sum(-1)
-    initial = for_each_instance("initial", as_array("initial", initial), count)
-    return _Estimator(features, weights if has_weights else None, initial)
+        utility = checked("initial", by_state(mdp, initial, "initial"), size)
+        initial = (
+            _least_squares(features, jnp.ones(size, weights.dtype)) * utility[..., None, :]
+        ).sum(-1)
+    initial = checked("initial", as_array("initial", initial), count)
+    weights = Batched.of(weights, 1, "weights") if has_weights else None
+    return Batched.of(features, 2, "features"), weights, Batched.of(initial, 1, "initial")
 
 
 def _least_squares(features: Array, weights: Array) -> Float[Array, "... F S"]:
@@ -173,23 +176,28 @@ def q_learning(
     schedule = _Schedule.of(steps, step_size)
     initial = 0 if initial is None else initial
     if not count_axes(initial):
-        initial = broadcast(as_array("initial", initial), mdp.reward.shape)
-    initial = broadcast(check_by_pair(mdp, initial, "initial")[0], mdp.reward.shape)
-    keys = keys_for(key, mdp.batch_shape)
-    return _differentiable(_q_learning, steps, schedule, keys, mdp, initial)
+        initial = broadcast(as_array("initial", initial), (mdp.n_states, mdp.n_actions))
+    initial = check_by_pair(mdp, initial, "initial")
+    return _differentiable(_q_learning, steps, schedule, key, mdp, initial)
 
 
-def _differentiable(learn: Callable[..., Array], steps: Any, *args: Any) -> Array:
+def _differentiable(
+    learn: Callable[..., Array], steps: Any, schedule: "_Schedule", key: PRNGKeyArray, *args: Any
+) -> Array:
     """The value comes from a loop of any length, and derivatives from a loop of fixed length.
 
     The first is compiled only once, and reverse mode needs the second.
     """
+    batch = joint_batch_shape(*args)
+    keys = Batched(keys_for(key, batch), batch)
 
-    def of_fixed_length(args: Any) -> Array:
-        fixed = dataclasses.replace(args[0], fixed_stops=tuple(np.ravel(steps).tolist()))
-        return learn(fixed, *args[1:])
+    def of_fixed_length(params: Any) -> Array:
+        fixed = dataclasses.replace(params[0], fixed_stops=tuple(np.ravel(steps).tolist()))
+        return run(learn, fixed, *params[1:], needs=Needs.JAX)
 
-    return with_derivatives_of(of_fixed_length, args, learn(*lax.stop_gradient(args)))
+    params = schedule, keys, *args
+    value = run(learn, *lax.stop_gradient(params), needs=Needs.JAX)
+    return with_derivatives_of(of_fixed_length, params, value)
 
 
 def _default_step_size(step: Array) -> Array:
@@ -203,6 +211,7 @@ class _Schedule:
     factor: Any
     """A number, or one for each step. The step size is this times `shape` of the step."""
     shape: Callable[[Array], Any] = dataclasses.field(metadata={"static": True})
+    method: Method
     fixed_stops: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @classmethod
@@ -212,20 +221,21 @@ class _Schedule:
         if np.ndim(steps) > 1 or not stops or not rising:
             raise InputError("steps must be a number below 2**31, or a rising list of them.")
         ends = jnp.array(stops, jnp.int32).reshape(np.shape(steps))
+        method = forced().method()
         if step_size is None:
-            return cls(ends, 1.0, _default_step_size)
+            return cls(ends, 1.0, _default_step_size, method)
         if is_jitted(step_size) or str(getattr(step_size, "__module__", "")).startswith("optax."):
-            return cls(ends, 1.0, freeze(step_size, np.int64(0)))  # type: ignore[arg-type]
+            return cls(ends, 1.0, freeze(step_size, np.int64(0)), method)  # type: ignore[arg-type]
         if callable(step_size):
             require_memory(f"A list of {stops[-1]:,} step sizes", 48 * stops[-1])
             sizes = as_array("step_size", [step_size(t) for t in range(max(stops[-1], 1))])
             if (known := known_value(sizes)) is not None:
                 for t in np.flatnonzero(~((known >= 0) & (known <= 1)))[:1]:
                     raise InputError(f"step_size({t}) is {known[t]:g}, but it must be from 0 to 1.")
-            return cls(ends, sizes, jnp.ones_like)
+            return cls(ends, sizes, jnp.ones_like, method)
         if not isinstance(step_size, jax.core.Tracer) and not 0 < step_size <= 1:
             raise InputError(f"step_size must be above 0 and at most 1, not {step_size}.")
-        return cls(ends, as_array("step_size", step_size), jnp.ones_like)
+        return cls(ends, as_array("step_size", step_size), jnp.ones_like, method)
 
     def run(self, key: PRNGKeyArray, update: Update, start: Array) -> Array:
         def step(t: Array, estimate: Array) -> Array:
@@ -234,7 +244,8 @@ class _Schedule:
             return estimate + alpha * update(jax.random.fold_in(key, t), estimate)
 
         def until(state: tuple[Array, Array], stop: Array) -> tuple[tuple[Array, Array], Array]:
-            estimate = _in_blocks(state[0], stop, step, state[1])
+            loop = _in_blocks if self.method.on_gpu else lax.fori_loop
+            estimate = loop(state[0], stop, step, state[1])
             return (stop, estimate), estimate
 
         if self.fixed_stops:
@@ -249,8 +260,6 @@ class _Schedule:
 
 def _in_blocks(first: Array, stop: Array, step: Callable[[Array, Array], Array], x: Array) -> Array:
     """`lax.fori_loop`. A GPU waits for the host at each step of a loop of unknown length."""
-    if on_cpu():
-        return lax.fori_loop(first, stop, step, x)
 
     def block(number: Array, x: Array) -> Array:
         start = first + number * _BLOCK
@@ -273,56 +282,53 @@ def _sampled_backups(mdp: MDP) -> Callable[..., Array]:
     return backup
 
 
-@functools.partial(jax.jit, static_argnames=("shared", "normalise"))
 def _td_learning(
-    schedule: _Schedule, keys: Array, *args: Any, shared: bool, normalise: bool
+    schedule: _Schedule,
+    key: PRNGKeyArray,
+    mdp: MDP,
+    policy: Policy,
+    features: Array | None,
+    weights: Array | None,
+    initial: Array,
+    normalise: bool,
 ) -> Array:
-    def one(key: PRNGKeyArray, mdp: MDP, policy: Policy, estimator: _Estimator) -> Array:
-        backup, (features, weights, initial) = _sampled_backups(mdp), estimator
-        weights = _stable_weights(mdp, policy) if weights is None else weights
-        has_no_weights, weights = jnp.isnan(weights).any(), jnp.nan_to_num(weights, nan=1)
-        if features is None:
-            gain = weights / jnp.maximum(weights.max(), 1) if normalise else weights
-        else:
-            gain = _least_squares(features, weights) if normalise else features.T * weights[None]
+    backup = _sampled_backups(mdp)
+    weights = _stable_weights(mdp, policy) if weights is None else weights
+    has_no_weights, weights = jnp.isnan(weights).any(), jnp.nan_to_num(weights, nan=1)
+    if features is None:
+        gain = weights / jnp.maximum(weights.max(), 1) if normalise else weights
+    else:
+        gain = _least_squares(features, weights) if normalise else features.T * weights[None]
 
-        def utility_of(coefficients: Array) -> Array:
-            return coefficients if features is None else dot(coefficients, features.T)
+    def utility_of(coefficients: Array) -> Array:
+        return coefficients if features is None else dot(coefficients, features.T)
 
-        def at(key: PRNGKeyArray, state: Array, utility: Array) -> Array:
-            if is_deterministic(policy):
-                return backup(key, state, policy[state], utility)
-            for_action, key = jax.random.split(key)
-            return backup(key, state, sample_index(for_action, policy[state]), utility)
+    def at(key: PRNGKeyArray, state: Array, utility: Array) -> Array:
+        if is_deterministic(policy):
+            return backup(key, state, policy[state], utility)
+        for_action, key = jax.random.split(key)
+        return backup(key, state, sample_index(for_action, policy[state]), utility)
 
-        def update(key: PRNGKeyArray, coefficients: Array) -> Array:
-            states, utility = jnp.arange(mdp.n_states), utility_of(coefficients)
-            targets = jax.vmap(at, (0, 0, None))(
-                jax.random.split(key, len(states)), states, utility
-            )
-            return gain * (targets - utility) if features is None else dot(gain, targets - utility)
+    def update(key: PRNGKeyArray, coefficients: Array) -> Array:
+        states, utility = jnp.arange(mdp.n_states), utility_of(coefficients)
+        targets = jax.vmap(at, (0, 0, None))(jax.random.split(key, len(states)), states, utility)
+        return gain * (targets - utility) if features is None else dot(gain, targets - utility)
 
-        chain = follow(mdp, policy)
-        undefined = tiled(REACH_IMPOSSIBLE, chain.reward, chain)
-        # With features, all states share θ.
-        undefined = undefined if features is None else undefined.any() | has_no_weights
-        return nan_where(undefined, utility_of(schedule.run(key, update, initial)), (mdp, policy))
-
-    return over_batch(one, len(args[0].batch_shape), keys, *args, shared=(False, False, shared))
+    chain = follow(mdp, policy)
+    undefined = tiled(REACH_IMPOSSIBLE, chain.reward, chain)
+    # With features, all states share θ.
+    undefined = undefined if features is None else undefined.any() | has_no_weights
+    return nan_where(undefined, utility_of(schedule.run(key, update, initial)), (mdp, policy))
 
 
-@jax.jit
-def _q_learning(schedule: _Schedule, keys: Array, mdp: MDP, initial: Array) -> Array:
-    def one(key: PRNGKeyArray, mdp: MDP, initial: Array) -> Array:
-        sampled = _sampled_backups(mdp)
+def _q_learning(schedule: _Schedule, key: PRNGKeyArray, mdp: MDP, initial: Array) -> Array:
+    sampled = _sampled_backups(mdp)
 
-        def update(key: PRNGKeyArray, q: Array) -> Array:
-            best = highest(q, 1, where=mdp.available, initial=-jnp.inf)
-            backup = functools.partial(sampled, utility=best)
-            return over_batch(backup, 2, keys_for(key, q.shape), *jnp.indices(q.shape)) - q
+    def update(key: PRNGKeyArray, q: Array) -> Array:
+        best = highest(q, 1, where=mdp.available, initial=-jnp.inf)
+        backup = functools.partial(sampled, utility=best)
+        return over_batch(backup, 2, keys_for(key, q.shape), *jnp.indices(q.shape)) - q
 
-        q = schedule.run(key, update, jnp.where(mdp.available, initial, 0))
-        available = jnp.broadcast_to(mdp.available, q.shape)
-        return nan_where(~is_valid(mdp), jnp.where(available, q, -jnp.inf), mdp)
-
-    return over_batch(one, len(mdp.batch_shape), keys, mdp, initial)
+    q = schedule.run(key, update, jnp.where(mdp.available, initial, 0))
+    available = jnp.broadcast_to(mdp.available, q.shape)
+    return nan_where(~is_valid(mdp), jnp.where(available, q, -jnp.inf), mdp)

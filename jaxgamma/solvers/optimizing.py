@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Float
 
 from jaxgamma.errors import InputError
+from jaxgamma.model.batches import Batched, run
 from jaxgamma.model.dynamics import undiscounted, with_constant_discount
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import Policy, check_policy, follow_for_ever
 from jaxgamma.runtime.backend import xp
-from jaxgamma.runtime.dispatch import Retry, run
+from jaxgamma.runtime.dispatch import Retry
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.solvers.arguments import check_number
 from jaxgamma.solvers.discounted.evaluation import chain_utility
@@ -53,24 +54,24 @@ def optimizing_mdp(mdp: MDP, gamma: Any, *, solution: Solution | None = None) ->
     >>> print(jg.evaluate(ordinary, [0, 0, 0]).round(1))  # The utilities are 100, 0 and 50.
     [100. -20. -30.]
     """
-    gamma, solution = _check_gamma(mdp, gamma), _check_solution(mdp, solution)
+    gamma, checked = _check_gamma(mdp, gamma), _check_solution(mdp, solution)
     retry = RETRY_NAN if solution is None else Retry()
-    reward, discount, terminal = run(
-        _new_fields, mdp.batch_shape, mdp, gamma, solution, retry=retry
-    )
+    reward, discount, terminal = run(_new_fields, mdp, gamma, checked, retry=retry)
     fields = {"reward": reward, "discount": discount, "terminal": terminal}
     return unchecked(mdp, **fields, ends=None, _timing=None)
 
 
-def _check_solution(mdp: MDP, solution: Solution | None) -> Solution | None:
-    if solution is not None and solution.q.shape != mdp.reward.shape:
+def _check_solution(mdp: MDP, solution: Solution | None) -> Batched | None:
+    if solution is None:
+        return None
+    if solution.q.shape != mdp.reward.shape:
         raise InputError(
             f"solution is of a model of shape {solution.q.shape}, not {mdp.reward.shape}."
         )
-    return solution
+    return Batched(solution, mdp.batch_shape, "solution")
 
 
-def _check_gamma(mdp: MDP, gamma: Any) -> Array:
+def _check_gamma(mdp: MDP, gamma: Any) -> Batched:
     if isinstance(gamma, int | float) and not 0 <= gamma < 1:
         raise InputError(f"gamma must be at least 0 and below 1, not {gamma}.")
     return check_number(mdp, gamma, "gamma")
@@ -106,18 +107,8 @@ def value_gap(mdp: MDP, policy: Any, gamma: Any, *, solution: Solution | None = 
     >>> print(gap.utility.round(1), gap.predicted_utility.round(1))
     [100.  80.  70.] [100.  80.  70.]
     """
-    gamma, solution = _check_gamma(mdp, gamma), _check_solution(mdp, solution)
-    policy, shared = check_policy(mdp, policy)
-    return run(
-        _value_gap,
-        mdp.batch_shape,
-        mdp,
-        gamma,
-        solution,
-        policy,
-        shared=(False, False, False, shared),
-        retry=RETRY_NAN,
-    )
+    arguments = _check_gamma(mdp, gamma), _check_solution(mdp, solution), check_policy(mdp, policy)
+    return run(_value_gap, mdp, *arguments, retry=RETRY_NAN)
 
 
 def _value_gap(mdp: MDP, gamma: Array, solution: Solution | None, policy: Policy) -> Gap:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import require_count
+from jaxgamma.model.batches import Batched, joint_batch_shape
 from jaxgamma.model.dynamics import is_valid, require_rows, step_reward
 from jaxgamma.model.labels import is_pandas
 from jaxgamma.model.mdp import MDP, require_model
@@ -27,12 +28,13 @@ from jaxgamma.model.policy import Policy, follow, is_deterministic
 from jaxgamma.model.sampling import simplex
 from jaxgamma.model.transitions.form import index_at
 from jaxgamma.model.validation import non_negative, sums_to_one
-from jaxgamma.runtime.backend import broadcast, known_value
-from jaxgamma.runtime.control import over_batch
+from jaxgamma.runtime.batch_axes import over_batch
+from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.placement import broadcast, known_value
 from jaxgamma.runtime.routes import Needs
 from jaxgamma.solvers.arguments import check_start, require_states
-from jaxgamma.solvers.timeline import Model, Recursion, first_model, unfold
+from jaxgamma.solvers.timeline import Model, Recursion, first_model, first_policy, unfold
 
 
 class Step(NamedTuple):
@@ -100,7 +102,7 @@ def _require_available(mdp: MDP, state: Any, action: Any) -> None:
         raise InputError(f"The action {name!r} is not available in the state {where!r}.")
 
 
-@jax.jit
+@bounded_jit
 def _steps(key: PRNGKeyArray, mdp: MDP, state: Array, action: Array) -> Step:
     def in_one_model(mdp: MDP, *draws: Array) -> Step:
         draw, valid = require_rows(mdp, "step").sampler(mdp.discount), is_valid(mdp)
@@ -149,18 +151,21 @@ def simulate(
     """
     first, steps = first_model(mdp), require_count("steps", steps, 0)
     require_rows(first, "simulate")
-    start, batch = _check_starts(first, start), first.batch_shape
+    start, batch = (
+        _check_starts(first, start),
+        joint_batch_shape(first, first_policy(first, policy)),
+    )
     if jnp.issubdtype(start.dtype, jnp.floating):
+        batch = joint_batch_shape(Batched(None, batch), Batched.of(start, 1, "start"))
         key, for_start = jax.random.split(key)
         drawn = jax.random.categorical(for_start, jnp.log(jnp.maximum(start, 0)), shape=batch)
         start = jnp.where(non_negative(start).all(-1) & sums_to_one(start.sum(-1)), drawn, -1)
-    if start.ndim == 0:
-        start = jnp.broadcast_to(start, batch)
-    if start.shape[: len(batch)] != batch:
-        raise InputError(
-            f"start has shape {start.shape}, which must begin with the batch axes {batch}."
-        )
-    given = (keys_for(key, start.shape), False), (start.astype(int), False)
+    # Axes of `start` beyond those of a batch of models are more walkers in the same model.
+    shared = len(batch) if first.batch_shape or not batch else start.ndim
+    own, walkers = start.shape[:shared], start.shape[shared:]
+    batch = joint_batch_shape(Batched(None, batch), Batched(None, own, "start"))
+    start = jnp.broadcast_to(start.astype(int), batch + walkers)
+    given = Batched(keys_for(key, start.shape), batch), Batched(start, batch)
     return unfold(_WALK, mdp, first, policy, steps, *given)
 
 
@@ -170,7 +175,7 @@ def _check_starts(mdp: MDP, start: Any) -> Array:
     is_column = is_series and {start.dtype.kind, start.index.dtype.kind} <= set("iu")
     named, start = has_names(start), numbered_states(mdp, start.to_numpy() if is_column else start)
     if not is_deterministic(start) or start.dtype == bool:
-        return jnp.asarray(check_start(mdp, 1.0 * start)[0])
+        return jnp.asarray(check_start(mdp, 1.0 * start).value)
     require_states(mdp, start)
     in_doubt = not (named or isinstance(start, jax.core.Tracer) or mdp.n_states == 1)
     if in_doubt and (is_one_hot(mdp, start) or (is_column and start.sum() == 1)):
@@ -225,7 +230,7 @@ def _trajectories(last: _Walkers, taken: list[Array], *_: Any) -> tuple[Array, .
     return tuple(jnp.moveaxis(x, 0, -1) for x in taken)
 
 
-_WALK = Recursion(_at_the_start, _walking, _trajectories, needs=Needs.JAX)
+_WALK = Recursion(_at_the_start, _walking, _trajectories, lambda _: 2, needs=Needs.JAX)
 
 
 def sample_index(key: PRNGKeyArray, probability: Array) -> Array:
@@ -247,10 +252,10 @@ def random_policy(key: PRNGKeyArray, mdp: MDP, *, stochastic: bool = False) -> P
     [1. 0.]
     """
     require_model(mdp)
-    return _draw(key, mdp.available, mdp.reward.dtype, bool(stochastic))
+    return _draw(mdp.reward.dtype, bool(stochastic), key, mdp.available)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _draw(key: PRNGKeyArray, available: Array, dtype: Any, stochastic: bool) -> Policy:
+@functools.partial(bounded_jit, n_static=2)
+def _draw(dtype: Any, stochastic: bool, key: PRNGKeyArray, available: Array) -> Policy:
     weights = simplex(key, available.shape, dtype, available)
     return weights if stochastic else weights.argmax(-1).astype(jnp.int32)

@@ -9,13 +9,14 @@ from jaxgamma.errors import InputError
 from jaxgamma.linalg.derivative import fixed_point, with_derivatives_of
 from jaxgamma.linalg.lanes import every, largest, some
 from jaxgamma.linalg.matrix import SINGULAR, Matrix, Series
+from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import discounted
 from jaxgamma.model.mdp import MDP
 from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.control import either, repeat
-from jaxgamma.runtime.dispatch import run
+from jaxgamma.runtime.kernels import FastKernel, Kernel
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.tiles import FastKernel, Kernel, tiled
+from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.arguments import check_initial, check_limits, check_number
 from jaxgamma.solvers.discounted.fast import (
     MOST_ROUNDS,
@@ -70,22 +71,16 @@ def solve_soft(
     """
     if isinstance(temperature, int | float) and not 0 < temperature < xp.inf:
         raise InputError(f"temperature must be above 0, not {temperature}. For 0, use solve.")
-    initial, shared = check_initial(mdp, initial)
+    initial = check_initial(mdp, initial)
     temperature = check_number(mdp, temperature, "temperature")
-    arguments = mdp, temperature, initial, *check_limits(mdp, tolerance, max_steps)
-    return run(
-        _solve_soft,
-        mdp.batch_shape,
-        *arguments,
-        shared=(False, False, shared, True, True),
-        retry=RETRY_SOLUTION,
-    )
+    limits = check_limits(mdp, tolerance, max_steps)
+    return run(_solve_soft, mdp, temperature, initial, *limits, retry=RETRY_SOLUTION)
 
 
 def _solve_soft(
     mdp: MDP, tau: Array, initial: Array | None, tolerance: Array, max_steps: Array
 ) -> Solution:
-    found = tiled(_OPTIMISE, mdp.reward, mdp, tau, initial, tolerance, max_steps)
+    found = tiled(_SOLVE, mdp.reward, mdp, tau, initial, tolerance, max_steps)
     ok = found.status == Status.OK
     inputs, tau = (mdp, tau), xp.where(ok, tau, 1)
     utility = fixed_point(_backup, (mdp, tau, found.status), found.utility)
@@ -126,7 +121,7 @@ class _State(NamedTuple):
     steps: Int[Array, " B"]
 
 
-def optimise_softly(
+def solve_softly(
     task: Task,
     terminal: Bool[Array, "S B"],
     tau: Array,
@@ -218,7 +213,7 @@ class _Newton(NamedTuple):
     steps: Int[Array, "*B"]
 
 
-def optimise_softly_quickly(
+def solve_softly_quickly(
     task: Task, terminal: Array, tau: Array, _: Array | None, tolerance: Array, max_steps: Array
 ) -> Optimum:
     """The fast kernel: Newton's method from u = 0, which gives up if any policy diverges."""
@@ -251,9 +246,9 @@ def optimise_softly_quickly(
     return Optimum(found.utility, q, xp.zeros_like(zeros, xp.int32), status, bound, found.steps)
 
 
-_OPTIMISE = Kernel(
-    optimise_softly,
+_SOLVE = Kernel(
+    solve_softly,
     OPTIMUM,
-    lambda mdp, *rest: (task_of(mdp), mdp.terminal, *rest),
-    FastKernel(optimise_softly_quickly, is_unsettled),
+    lambda method, mdp, *rest: (task_of(method, mdp), mdp.terminal, *rest),
+    FastKernel(solve_softly_quickly, is_unsettled),
 )

@@ -3,10 +3,11 @@
 Such a function is called with Python integers. It is traced only if it is wrapped in `jax.jit`.
 """
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,18 +16,17 @@ import numpy as np
 from jax import lax
 
 from jaxgamma.errors import InputError
+from jaxgamma.model.batches import Batched, joint_batch_shape, run
 from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.model.policy import check_policy
-from jaxgamma.runtime.backend import untransformed
+from jaxgamma.runtime.compiling import with_options
 from jaxgamma.runtime.control import scan
-from jaxgamma.runtime.dispatch import run, with_options
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import stand_in_for
+from jaxgamma.runtime.placement import untransformed
 from jaxgamma.runtime.routes import Needs
 
 Model = MDP | Callable[[Any], MDP]
-Argument = tuple[Any, bool]
-"""An array, and whether the batch shares it."""
 
 
 class Recursion(NamedTuple):
@@ -38,6 +38,8 @@ class Recursion(NamedTuple):
     """(mdp, policy, given) ↦ a function from a state to the next, and to that step's results."""
     finish: Callable[..., Any]
     """(last state, results by step, given, inputs) ↦ the answer. `inputs` are for `nan_where`."""
+    size: Callable[[MDP], int] = lambda mdp: mdp.n_states
+    """How many numbers the results of one step hold."""
     backward: bool = False
     has_policy: bool = True
     needs: Needs = Needs.NOTHING
@@ -50,30 +52,25 @@ def first_model(model: Model) -> MDP:
     return first
 
 
-def require_room(first: MDP, steps: int, each: int) -> None:
+def require_room(mdp: MDP, batch: tuple[int, ...], steps: int, each: int) -> None:
     """For results of `each` numbers a step and instance."""
-    numbers = steps * each * math.prod(first.batch_shape)
-    require_memory(f"The results of {steps:,} steps", 2 * numbers * first.reward.dtype.itemsize)
+    numbers = steps * each * math.prod(batch)
+    require_memory(f"The results of {steps:,} steps", 2 * numbers * mdp.reward.dtype.itemsize)
 
 
 def unfold(
-    recursion: Recursion, model: Model, first: MDP, policy: Any, steps: int, *arguments: Argument
+    recursion: Recursion, model: Model, first: MDP, policy: Any, steps: int, *given: Batched | None
 ) -> Any:
     """The recursion's answer for every instance."""
-    given, is_shared = zip(*arguments, strict=True)
+    checked = first_policy(first, policy) if recursion.has_policy else None
+    batch = joint_batch_shape(first, checked, *given)
+    require_room(first, batch, steps, recursion.size(first))
     functions = [f for f in (model, policy) if callable(f)]
     if steps == 0 or not functions:
-        policy = policy(0) if callable(policy) else policy
-        policy, shared = _check_policy(recursion, first, policy)
-        return run(
-            with_options(_unchanging, recursion=recursion, steps=steps),
-            first.batch_shape,
-            *(first, policy, *given),
-            shared=(False, shared, *is_shared),
-            needs=recursion.needs if steps else Needs.JAX,  # NumPy could not tell the shapes.
-            steps=steps,
-        )
-    changing = _Changing(recursion, model, first, policy, steps, given, is_shared)
+        one = with_options(_unchanging, recursion=recursion, steps=steps)
+        needs = recursion.needs if steps else Needs.JAX  # NumPy could not tell the shapes.
+        return run(one, first, checked, *given, needs=needs, steps=steps)
+    changing = _Changing(recursion, model, first, policy, steps, given, batch)
     if all(map(is_jitted, functions)):
         return changing.as_one_loop()
     return changing.step_by_step() if untransformed() else changing.stacked()
@@ -83,13 +80,20 @@ def is_jitted(f: Any) -> bool:
     return isinstance(f, jax.stages.Wrapped)
 
 
-def _check_policy(recursion: Recursion, mdp: MDP, policy: Any) -> Argument:
-    return check_step_policy(mdp, policy) if recursion.has_policy else (None, True)
+def first_policy(first: MDP, policy: Any) -> Batched:
+    """The policy at step 0, which gives the batch axes."""
+    if not callable(policy):
+        return check_policy(first, policy)
+    with _naming_the_step(0):
+        return check_policy(first, policy(0))
 
 
-def check_step_policy(mdp: MDP, policy: Any) -> Argument:
-    hint = " One that changes with time is a function: lambda t: policies[t]."
-    return check_policy(mdp, policy, hint=hint)
+@contextlib.contextmanager
+def _naming_the_step(t: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"At step {t}: {error}") from error
 
 
 def _unchanging(mdp: MDP, policy: Any, *given: Any, recursion: Recursion, steps: int) -> Any:
@@ -98,7 +102,7 @@ def _unchanging(mdp: MDP, policy: Any, *given: Any, recursion: Recursion, steps:
     return recursion.finish(*found, given, (mdp, policy, given))
 
 
-def _begin(mdp: MDP, *given: Any, recursion: Recursion, steps: int) -> Any:
+def _begin(mdp: MDP, _: Any, *given: Any, recursion: Recursion, steps: int) -> Any:
     return recursion.begin(mdp, given, steps)
 
 
@@ -116,12 +120,11 @@ class _Moment(NamedTuple):
     """What the user's functions give for one step."""
 
     mdp: MDP
-    policy: Any
-    shares_policy: bool
+    policy: Batched | None
 
     def signature(self) -> Any:
-        leaves, tree = jax.tree.flatten(self[:2])
-        return tree, [(np.shape(x), jnp.result_type(x)) for x in leaves], self.shares_policy
+        leaves, tree = jax.tree.flatten(self)
+        return tree, [(np.shape(x), jnp.result_type(x)) for x in leaves]
 
 
 class _Changing(NamedTuple):
@@ -133,16 +136,16 @@ class _Changing(NamedTuple):
     policy: Any
     steps: int
     given: tuple[Any, ...]
-    is_shared: tuple[bool, ...]
+    batch: tuple[int, ...]
 
     def step_by_step(self) -> Any:
         """For a plain call. It holds one step's model at a time."""
         state, by_step = self._begin(), {}
         for t in range(self.steps)[self._order()]:
             state, by_step[t] = self._advance(state, self._at_integer(t))
-        rank, in_order = len(self.first.batch_shape), map(by_step.get, range(self.steps))
-        by_time = jax.tree.map(lambda *x: np.stack(x, rank), *in_order)
-        return self._each(_finish, state, by_time, shared=(False, False))
+        in_order = map(by_step.get, range(self.steps))
+        by_time = jax.tree.map(lambda *x: np.stack(x, len(self.batch)), *in_order)
+        return self._each(_finish, self._own(state), self._own(by_time))
 
     def stacked(self) -> Any:
         """Under a transformation. Steps whose arrays have the same shapes run as one loop."""
@@ -158,8 +161,6 @@ class _Changing(NamedTuple):
 
     def as_one_loop(self) -> Any:
         """For functions that are wrapped in `jax.jit`."""
-        if not callable(self.policy):  # A traced step could not name a state that it leaves out.
-            _check_policy(self.recursion, self.first, self.policy)
 
         @jax.jit
         def loop(first: MDP, given: tuple[Any, ...]) -> Any:
@@ -176,7 +177,7 @@ class _Changing(NamedTuple):
         return loop(self.first, self.given)
 
     def _scan_over(self, state: Any, group: list[_Moment]) -> Any:
-        models, policies, _ = zip(*group, strict=True)
+        models, policies = zip(*group, strict=True)
         changing = {"policy": policies} | ({"mdp": models} if callable(self.model) else {})
         rows = {name: jax.tree.map(lambda *x: jnp.stack(x), *xs) for name, xs in changing.items()}
 
@@ -189,10 +190,8 @@ class _Changing(NamedTuple):
         return slice(None, None, -1 if self.recursion.backward else 1)
 
     def _at_integer(self, t: int) -> _Moment:
-        try:
+        with _naming_the_step(t):
             return self._at(t)
-        except InputError as error:
-            raise InputError(f"At step {t}: {error}") from error
 
     def _at(self, t: Any) -> _Moment:
         mdp = self.model(t) if callable(self.model) else self.model
@@ -203,30 +202,31 @@ class _Changing(NamedTuple):
         for kind in ("states", "actions"):
             if (names := getattr(mdp, kind)) not in (None, first := getattr(self.first, kind)):
                 raise InputError(f"The model's {kind} are {names}, not {first} as at step 0.")
-        policy = self.policy(t) if callable(self.policy) else self.policy
+        if not self.recursion.has_policy:
+            return _Moment(mdp, None)
         choices = unchecked(self.first, available=mdp.available, terminal=mdp.terminal)
-        return _Moment(mdp, *_check_policy(self.recursion, choices, policy))
+        policy = check_policy(choices, self.policy(t) if callable(self.policy) else self.policy)
+        if joint_batch_shape(self._own(None), policy) != self.batch:
+            raise InputError(f"policy has the batch axes {policy.batch_shape}, unlike at step 0.")
+        return _Moment(mdp, policy)
 
-    def _each(
-        self, f: Callable[..., Any], *args: Any, shared: tuple[bool, ...], **static: Any
-    ) -> Any:
+    def _own(self, value: Any) -> Batched:
+        """Something of which each instance has its own."""
+        return Batched(value, self.batch)
+
+    def _each(self, f: Callable[..., Any], *args: Any, **static: Any) -> Any:
         """`f(*args, *given)` for each instance."""
-        return run(
-            with_options(f, recursion=self.recursion, **static),
-            self.first.batch_shape,
-            *args,
-            *self.given,
-            shared=shared + self.is_shared,
-            needs=self.recursion.needs,
-        )
+        one = with_options(f, recursion=self.recursion, **static)
+        return run(one, *args, *self.given, needs=self.recursion.needs)
 
     def _begin(self) -> Any:
-        return self._each(_begin, self.first, shared=(False,), steps=self.steps)
+        instances = self._own(np.zeros(self.batch, bool))
+        return self._each(_begin, self.first, instances, steps=self.steps)
 
     def _advance(self, state: Any, now: _Moment) -> Any:
-        return self._each(_advance, state, *now[:2], shared=(False, False, now.shares_policy))
+        return self._each(_advance, self._own(state), *now)
 
     def _finish(self, state: Any, by_step: Any) -> Any:
         """From results whose first axis is time."""
-        by_step = jax.tree.map(lambda x: jnp.moveaxis(x, 0, len(self.first.batch_shape)), by_step)
-        return self._each(_finish, state, by_step, shared=(False, False))
+        by_step = jax.tree.map(lambda x: jnp.moveaxis(x, 0, len(self.batch)), by_step)
+        return self._each(_finish, self._own(state), self._own(by_step))

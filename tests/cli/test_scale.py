@@ -72,7 +72,7 @@ def test_a_run_resumes_after_ctrl_c_and_after_kill(launch, command, tmp_path, un
     assert findings(resumed.stdout) == uninterrupted
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_two_processes_lose_one_and_resume_to_the_counts_of_one(processes, tmp_path, uninterrupted):
     first, second = processes(KEPT, KEPT)
     wait_for_progress(tmp_path / "kept.json", first)
@@ -94,7 +94,7 @@ def test_processes_with_different_arguments_all_refuse(processes):
         assert process.returncode == 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_records_survive_a_kill_with_no_row_lost_or_repeated(launch, command, tmp_path):
     line = *KEPT, "--records", "rows.csv"
     process = launch(*line, **ONE_DEVICE)

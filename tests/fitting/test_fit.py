@@ -212,3 +212,12 @@ def test_more_than_a_thousand_parameters_are_fitted_by_default():
     found = jg.fit(jg.Parametric(0 * wanted, build), lambda m: ((m.reward - wanted) ** 2).sum())
     assert found.converged
     np.testing.assert_allclose(found.params, wanted, atol=1e-7)
+
+
+def test_sophia_is_given_the_loss_and_lookahead_is_refused():
+    model = jg.Parametric(jnp.zeros(1), lambda x: jg.markov_chain([[1.0]], x, 0.5))
+    evidence = jg.Utilities([[0]], [[2.0]])
+    found = jg.fit(model, evidence, optimizer=optax.contrib.sophia(0.05), max_steps=200)
+    assert_allclose(found.params, 1, atol=0.02)
+    with pytest.raises(ValueError, match="Pass its inner optimiser"):
+        jg.fit(model, evidence, optimizer=optax.lookahead(optax.adam(0.1), 5, 0.5))

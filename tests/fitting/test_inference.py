@@ -19,7 +19,7 @@ def build(beta):
 LOGIT, TRUTH = jg.Parametric(np.zeros(2), build), np.array([0.5, -0.7])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_against_statsmodels():
     rng = np.random.default_rng(0)
     states, people = rng.integers(4, size=600), rng.integers(40, size=600)

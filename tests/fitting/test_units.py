@@ -33,7 +33,7 @@ def test_utilities_in_any_unit(own_loss):
         assert_allclose(discount, models.discount, atol=1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_parameters_in_any_unit_and_their_standard_errors():
     # At γ = 0 this is a logit with one rate for each state, whose answers are in closed form.
     choices = jg.Choices([0, 0, 1, 1], [0, 1, 0, 1], weights=[20, 80, 70, 30])

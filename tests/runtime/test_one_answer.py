@@ -13,8 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgamma as jg
-from jaxgamma.runtime import machine
-from jaxgamma.runtime.routes import Call, Needs, Place, Route, Storage, choose_route
+from jaxgamma.runtime import threads
+from jaxgamma.runtime.routes import Call, Needs, Place, Route, choose_route
+from jaxgamma.runtime.storage import Storage
 from tests import forms
 from tests.routes import ROUTES
 
@@ -195,16 +196,16 @@ def test_overlapping_calls_leave_the_threads_of_blas_as_they_were(monkeypatch):
         }
 
     def second():
-        with machine.blas_on_every_core():
+        with threads.blas_on_every_core():
             entered.set()
             left.wait()
 
     jg.solve(two_wells(60))  # It loads SciPy's BLAS.
-    monkeypatch.setattr(machine, "usable_cores", lambda: 2)
+    monkeypatch.setattr(threads, "usable_cores", lambda: 2)
     entered, left, thread = threading.Event(), threading.Event(), threading.Thread(target=second)
     with threadpoolctl.threadpool_limits(1, "blas") as limits:
-        monkeypatch.setattr(machine, "_limited", [limits])
-        with machine.blas_on_every_core():
+        monkeypatch.setattr(threads, "_limited", [limits])
+        with threads.blas_on_every_core():
             thread.start()
             entered.wait()
             during = counts()

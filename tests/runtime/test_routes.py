@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgamma as jg
-from jaxgamma.runtime.backend import target
+from jaxgamma.runtime.routes import force_route
 from jaxgamma.verification.run.plan import Job, by_name, plan
 from tests.solvers.test_transformations import SOLVERS
 
@@ -94,7 +94,7 @@ def test_a_model_does_not_share_memory_with_its_arguments():
 
 def test_a_gpu_has_one_program_for_each_size():
     jobs = Job(100, 3, 2, is_short=True), Job(10**6, 3, 2), Job(5000, 3, 2, "hard")
-    with target("gpu"):
+    with force_route(platform="gpu"):
         assert len({part.streams[0] for part in plan(by_name(None), jobs)}) == 1
 
 
@@ -111,7 +111,7 @@ def test_a_claim_that_needs_much_memory_gets_narrow_tiles(monkeypatch):
 
 def test_a_gpu_learns_in_blocks_what_a_cpu_learns():
     key, cliff = jax.random.key(0), jg.examples.slippery_cliff()
-    with target("gpu"):
+    with force_route(platform="gpu"):
         found = jg.q_learning(key, cliff, [10, 200])
     assert_allclose(found, jg.q_learning(key, cliff, [10, 200]), rtol=1e-13)
 

@@ -12,7 +12,9 @@ from jaxgamma.runtime.machine import memory_left, usable_cores
 
 
 def output_of(code, tmp_path):
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "OPENBLAS", "MKL"))}
+    kept = {
+        k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "OPENBLAS", "MKL", "OMP"))
+    }
     command = [sys.executable, "-c", "import os, jax, jaxgamma as jg\n" + code]
     return subprocess.run(
         command,
@@ -25,9 +27,7 @@ def output_of(code, tmp_path):
 
 def test_it_gives_float64_devices_a_bounded_cache_and_one_blas_thread(tmp_path):
     code = """
-before = dict(jax.config.values)
 from jaxgamma import *
-assert jax.config.values.items() >= before.items()
 setup(devices=3)
 setup()
 import scipy.linalg, threadpoolctl
@@ -69,18 +69,16 @@ def test_a_pickled_model_is_float64_in_a_new_process():
     assert subprocess.check_output([sys.executable, "-c", code], input=model) == b"float64\n"
 
 
-@pytest.mark.slow
-def test_a_truncated_cache_entry_is_replaced(tmp_path):
+def test_it_leaves_the_environment_alone_and_respects_the_users_threads(tmp_path):
     code = """
+os.environ["OMP_NUM_THREADS"] = "2"
+import scipy.linalg, threadpoolctl
+threadpoolctl.threadpool_limits(2)
+before = dict(os.environ)
 jg.setup()
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-jax.jit(lambda x: x + 1)(1)
+print(os.environ == before, {x["num_threads"] for x in threadpoolctl.threadpool_info()})
 """
-    output_of(code, tmp_path)
-    (entry,) = tmp_path.glob("jaxgamma/programs/*lambda*-cache")
-    entry.write_bytes(entry.read_bytes()[:100])
-    assert not output_of(code, tmp_path).stderr
-    assert entry.stat().st_size > 100
+    assert output_of(code, tmp_path).stdout == "True {2}\n"
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_prices_are_derivatives_under_jit_and_vmap():
 @pytest.mark.parametrize(
     ("costs", "limits", "cause"),
     [
-        (np.ones((3, 2)), [1], r"must be \[C, 3, 2\]"),
+        (np.ones((3, 2)), [1], r"must be \[\.\.\., C, 3, 2\]"),
         (np.ones((1, 3, 2)), [1, 2], "like the costs"),
         (np.full((1, 3, 2), np.nan), [1], r"costs\[state=low, action=stay\]"),
     ],

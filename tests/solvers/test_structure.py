@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxgamma as jg
 from benchmarks import families
 from jaxgamma.linalg import sparse, sparse_lu
-from jaxgamma.runtime.backend import target
+from jaxgamma.runtime.routes import force_route
 from tests import oracle
 from tests.forms import FORMS, dense, ragged
 
@@ -135,7 +135,7 @@ def test_a_large_model_under_jit_vmap_and_grad(form, has_host, monkeypatch):
         nearly_best = (np.arange(300) % 100 < 99) * 1
         return jg.solve(line.replace(discount=gamma), initial=nearly_best).utility[-1]
 
-    with target("gpu"):
+    with force_route(platform="gpu"):
         program = jax.jit(jax.vmap(jax.value_and_grad(last))).lower(gamma := np.array([0.9, 0.999]))
     assert ("callback" in program.as_text()) == has_host
     steps = np.arange(299)[:, None]

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 from numpy.testing import assert_allclose
 
 import jaxgamma as jg
-from jaxgamma.runtime.backend import target
+from jaxgamma.runtime.routes import force_route
 
 POLICY = np.array([[0.25, 0.75], [1, 0], [0.5, 0.5]])
 
@@ -175,7 +175,7 @@ def test_the_gpu_kernels_lower_for_cuda_and_are_right(n_states):
     assert "callback" not in text
     radius = np.array([0.9, 1.1, 0.5])
     mdp = jg.random_mdp(jax.random.key(0), n_states, 2, batch=(3,), radius=radius)
-    with target("gpu"):
+    with force_route(platform="gpu"):
         lowered = jax.jit(jg.solve).lower(mdp)
         found = lowered.compile()(mdp)
     # On a GPU, larger models are factorised together.

@@ -157,7 +157,7 @@ def test_an_uncaught_wrong_variant_fails_the_run():
     assert report.failures == ["a wrong variant was not caught (blind: spoiled)"]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_solvers_that_are_off_by_1e_10_are_caught(monkeypatch):
     for name in ("solve", "successor"):
         solver = getattr(paper, name)
@@ -311,7 +311,7 @@ def test_a_claim_may_call_lapack_twice():
     assert jg.verify(two_systems, instances=3000, n_states=20, n_actions=2).ok
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_further_claims_hold_and_their_wrong_variants_do_not():
     report = jg.verify(
         ["theorem-2", "theorem-3", "theorem-5", "section-4.9"], instances=5000, **SIZE
@@ -331,7 +331,7 @@ def assert_as_released(tally, held, skipped):
     assert abs(tally.skipped - skipped) <= 10
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_claims_that_format_1_checkpoints_resume_count_as_their_release_did():
     assert AS_IN_FORMAT_1 & set(paper_report()) == {"theorem-6", "theorem-7"}
     assert_as_released(paper_report()["theorem-6"], 5561, 4254)

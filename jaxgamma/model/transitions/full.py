@@ -14,8 +14,9 @@ from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.sparse import PerhapsSparse
 from jaxgamma.model.arrays import view_as_array
 from jaxgamma.model.transitions.form import Listed, Row
-from jaxgamma.runtime.backend import broadcast, cast, xp
+from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.machine import require_memory
+from jaxgamma.runtime.placement import broadcast, cast
 
 
 @jax.tree_util.register_dataclass

@@ -16,8 +16,10 @@ from jaxgamma.linalg.iterative import MatrixFree
 from jaxgamma.model.arrays import as_array, working_dtype
 from jaxgamma.model.transitions.form import Form, StandIn
 from jaxgamma.model.transitions.successors import Padded
-from jaxgamma.runtime.backend import cast, snapshot, untransformed, xp
-from jaxgamma.runtime.routes import Storage, Stored
+from jaxgamma.runtime.backend import xp
+from jaxgamma.runtime.compiling import bounded_jit
+from jaxgamma.runtime.placement import cast, snapshot, untransformed
+from jaxgamma.runtime.storage import Storage, Stored
 from jaxgamma.runtime.user_functions import freeze
 
 
@@ -178,7 +180,7 @@ def _expectation(operator: Operator, u: Float[Array, " S"]) -> Float[Array, "S A
         return operator.expect(u, *operator.params).astype(u.dtype)
 
 
-@jax.jit
+@bounded_jit
 def _survey(
     operator: Operator, might_end: Bool[Array, ""], like: Array
 ) -> tuple[Int[Array, "S A 1"], Float[Array, "S A 1"]]:

@@ -16,10 +16,11 @@ from jaxgamma.linalg.matrix import Matrix
 from jaxgamma.linalg.sparse import is_small, scatter, segmented
 from jaxgamma.model.arrays import is_scipy_sparse, view_as_array
 from jaxgamma.model.transitions.form import ByEntry, Listed, Sampler, in_range
-from jaxgamma.runtime.backend import broadcast, cast, host, on_host, xp
-from jaxgamma.runtime.dispatch import is_cheap_to_read
-from jaxgamma.runtime.machine import aligned_empty, in_blocks
-from jaxgamma.runtime.routes import Storage, Stored
+from jaxgamma.runtime.backend import host, on_host, xp
+from jaxgamma.runtime.machine import aligned_empty
+from jaxgamma.runtime.placement import broadcast, cast, is_cheap_to_read
+from jaxgamma.runtime.storage import Storage, Stored
+from jaxgamma.runtime.threads import in_blocks
 
 
 @jax.tree_util.register_dataclass

@@ -15,8 +15,9 @@ from jaxgamma.linalg.matrix import Matrix
 from jaxgamma.linalg.sparse import Sparse, compress, is_small
 from jaxgamma.model.arrays import view_as_array
 from jaxgamma.model.transitions.form import Listed, in_range
-from jaxgamma.runtime.backend import broadcast, cast, xp
-from jaxgamma.runtime.routes import Storage, Stored
+from jaxgamma.runtime.backend import xp
+from jaxgamma.runtime.placement import broadcast, cast
+from jaxgamma.runtime.storage import Storage, Stored
 
 
 @jax.tree_util.register_dataclass

@@ -13,6 +13,7 @@ from jaxgamma.linalg.decimals import Unsolved
 from jaxgamma.linalg.derivative import linear_solve, with_derivatives_of
 from jaxgamma.linalg.leaky import Leaky
 from jaxgamma.model.arrays import as_array
+from jaxgamma.model.batches import Batched, run
 from jaxgamma.model.dynamics import (
     discounted_rows,
     grows,
@@ -24,11 +25,12 @@ from jaxgamma.model.dynamics import (
 )
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import follow_for_ever
-from jaxgamma.runtime.backend import cast, stop_gradient, xp
-from jaxgamma.runtime.dispatch import run
+from jaxgamma.runtime.backend import stop_gradient, xp
+from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.placement import cast
+from jaxgamma.runtime.primitive import tiled
 from jaxgamma.runtime.routes import Needs
-from jaxgamma.runtime.tiles import Kernel, tiled
 from jaxgamma.solvers.arguments import check_by_pair, check_start, masked_start
 from jaxgamma.solvers.discounted.solve import optimum
 from jaxgamma.solvers.results import Status
@@ -85,10 +87,10 @@ def solve_constrained(mdp: MDP, start: Any, costs: Any, limits: Any) -> Constrai
     >>> print(best.utility.round(6), best.policy.round(6), best.prices.round(6))
     8.0 [[0.6 0.4]] [2.]
     """
-    start, shared_start = check_start(mdp, start)
-    costs, shared_costs = check_by_pair(mdp, costs, "costs", "C S A")
-    limits, count = cast(as_array("limits", limits), mdp.reward.dtype), costs.shape[-3]
-    if limits.shape not in ((count,), (*mdp.batch_shape, count)):
+    start = check_start(mdp, start)
+    costs = check_by_pair(mdp, costs, "costs", "C S A")
+    limits, count = cast(as_array("limits", limits), mdp.reward.dtype), costs.value.shape[-3]
+    if limits.shape[-1:] != (count,):
         raise InputError(
             f"limits has shape {limits.shape}, but it must be [{count}], like the costs."
         )
@@ -96,9 +98,8 @@ def solve_constrained(mdp: MDP, start: Any, costs: Any, limits: Any) -> Constrai
         raise InputError(
             f"limits[{np.argwhere(np.isnan(limits))[0, -1]}] is NaN. For no limit, give inf."
         )
-    is_shared = False, shared_start, shared_costs, limits.ndim == 1
-    arguments = mdp, start, costs, limits
-    return run(_solve_constrained, mdp.batch_shape, *arguments, shared=is_shared, needs=Needs.NUMPY)
+    limits = Batched.of(limits, 1, "limits")
+    return run(_solve_constrained, mdp, start, costs, limits, needs=Needs.NUMPY)
 
 
 class _Vertex(NamedTuple):

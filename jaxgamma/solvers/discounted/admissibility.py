@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.linalg.lanes import best, every, first_near_best, largest
+from jaxgamma.model.batches import run
 from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import either, repeat
-from jaxgamma.runtime.dispatch import Retry, run
+from jaxgamma.runtime.dispatch import Retry
+from jaxgamma.runtime.kernels import FastKernel, Kernel
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.tiles import FastKernel, Kernel, tiled
+from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.discounted.evaluation import with_derivative
 from jaxgamma.solvers.discounted.fast import is_short, search
 from jaxgamma.solvers.discounted.iteration import iterate
@@ -49,7 +51,7 @@ def certify(mdp: MDP) -> Certificate:
     True
     """
     require_model(mdp)
-    return run(_certify, mdp.batch_shape, mdp, retry=Retry(after_fast=_is_not_admissible))
+    return run(_certify, mdp, retry=Retry(after_fast=_is_not_admissible))
 
 
 def _is_not_admissible(found: Any) -> Array:
@@ -135,5 +137,8 @@ def decide_quickly(task: Task) -> Decision:
 
 
 _DECIDE = Kernel(
-    decide, DECISION, lambda mdp: (task_of(mdp),), FastKernel(decide_quickly, _is_not_admissible)
+    decide,
+    DECISION,
+    lambda method, mdp: (task_of(method, mdp),),
+    FastKernel(decide_quickly, _is_not_admissible),
 )

@@ -11,6 +11,7 @@ from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.derivative import fixed_point
 from jaxgamma.linalg.leaky import Leaky
 from jaxgamma.linalg.matrix import Matrix
+from jaxgamma.model.batches import joint_batch_shape, run
 from jaxgamma.model.dynamics import discounted, is_valid, require_rows, total_over_a_step
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import (
@@ -24,10 +25,10 @@ from jaxgamma.model.policy import (
 )
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.control import each_column, scan
-from jaxgamma.runtime.dispatch import run
+from jaxgamma.runtime.kernels import FastKernel, Kernel
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.tiles import FastKernel, Kernel, tiled
+from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.arguments import check_by_pair, check_utility
 from jaxgamma.solvers.discounted.fast import sum_rewards_quickly
 from jaxgamma.solvers.results import RETRY_NAN
@@ -54,12 +55,9 @@ def evaluate(mdp: MDP, policy: Any = None, *, prefix: Any = None) -> Float[Array
     >>> print(jg.evaluate(cliff, down, prefix=[stay]).round(2))
     [100.  70.  60.]
     """
-    policy, shared = check_policy(mdp, policy)
-    prefix, shared_prefix = (
-        (None, True) if prefix is None else check_policy(mdp, prefix, "prefix", 1)
-    )
-    shares = False, shared, shared_prefix
-    return run(_evaluate, mdp.batch_shape, mdp, policy, prefix, shared=shares, retry=RETRY_NAN)
+    policy = check_policy(mdp, policy)
+    prefix = None if prefix is None else check_policy(mdp, prefix, "prefix", 1)
+    return run(_evaluate, mdp, policy, prefix, retry=RETRY_NAN)
 
 
 def _evaluate(mdp: MDP, policy: Policy, prefix: Policy | None) -> Array:
@@ -108,8 +106,7 @@ def q_values(mdp: MDP, utility: Any) -> Float[Array, "... S A"]:
      [ 70.  80.]
      [ 60.  70.]]
     """
-    utility, shared = check_utility(mdp, utility, "utility")
-    return run(_q_values, mdp.batch_shape, mdp, utility, shared=(False, shared))
+    return run(_q_values, mdp, check_utility(mdp, utility, "utility"))
 
 
 def _q_values(mdp: MDP, utility: Array) -> Array:
@@ -143,17 +140,15 @@ def successor(mdp: MDP, policy: Any = None, *, features: Any = None) -> Float[Ar
      [ 9.  1.  0.]
      [ 0.  0.  2.]]
     """
-    policy, shared = check_policy(mdp, policy)
+    policy = check_policy(mdp, policy)
     if features is not None:
-        features, shared_features = check_by_pair(mdp, features, "features", "S A F")
-        shares = False, shared, shared_features
-        return run(_successor_features, mdp.batch_shape, mdp, policy, features, shared=shares)
+        features = check_by_pair(mdp, features, "features", "S A F")
+        return run(_successor_features, mdp, policy, features)
     require_rows(mdp, "successor")
     matrices = f"A successor matrix of {mdp.n_states:,} × {mdp.n_states:,}, with its working space,"
-    require_memory(
-        matrices, (math.prod(mdp.batch_shape) + 4) * mdp.n_states**2 * mdp.reward.dtype.itemsize
-    )
-    return run(_successor, mdp.batch_shape, mdp, policy, shared=(False, shared))
+    count = math.prod(joint_batch_shape(mdp, policy))
+    require_memory(matrices, (count + 4) * mdp.n_states**2 * mdp.reward.dtype.itemsize)
+    return run(_successor, mdp, policy)
 
 
 def _successor_features(mdp: MDP, policy: Policy, features: Float[Array, "S A F"]) -> Array:
@@ -215,10 +210,16 @@ def invert(matrix: Leaky, impossible: Array) -> tuple[Float[Array, "S S B"], Boo
 _SUM = Kernel(
     sum_rewards,
     ("float S", "bool S"),
-    lambda chain: (chain.for_solving(),),
+    lambda method, chain: (chain.for_solving(method),),
     FastKernel(sum_rewards_quickly, lambda found: found[1][0]),
 )
-_INVERT = Kernel(invert, ("float S S", "bool S"))
+_INVERT = Kernel(
+    invert,
+    ("float S S", "bool S"),
+    lambda method, matrix, impossible: (matrix.for_solving(method), impossible),
+)
 
 
-REACH_IMPOSSIBLE = Kernel(reach_impossible, "bool S", lambda chain: (chain.for_solving(),))
+REACH_IMPOSSIBLE = Kernel(
+    reach_impossible, "bool S", lambda method, chain: (chain.for_solving(method),)
+)

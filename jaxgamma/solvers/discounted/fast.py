@@ -17,8 +17,8 @@ from jaxgamma.linalg.elimination import factorise, solve_small
 from jaxgamma.linalg.lanes import best, choose, every, first_near_best, largest, one_hot, some
 from jaxgamma.linalg.matrix import SINGULAR, Matrix, ordinary_horizon, size_floor
 from jaxgamma.model.policy import LeakyChain
-from jaxgamma.runtime.backend import dot, on_cpu, xp
-from jaxgamma.runtime.control import as_own_kernel, repeat, times, when
+from jaxgamma.runtime.backend import xp
+from jaxgamma.runtime.control import repeat, times, when
 from jaxgamma.solvers.discounted.problem import MARGIN, Task
 from jaxgamma.solvers.discounted.ties import TIE
 from jaxgamma.solvers.discounted.warm_start import extrapolated, greedy, warm_start
@@ -34,11 +34,11 @@ MOST_ROUNDS = 32
 Vector = Float[Array, "S *B"]
 
 
-def solve_directly(matrix: Matrix, *sides: Vector) -> tuple[list[Vector], Vector]:
+def solve_directly(matrix: Any, *sides: Vector) -> tuple[list[Vector], Vector]:
     """Σ Mᵗ b for each right side b, and the horizon, which `is_short` only if they are right."""
     sides, entries = (*sides, xp.ones_like(sides[0])), matrix.in_full()
     if entries.ndim > 2:
-        *sums, horizon = solve_small(entries, *sides)
+        *sums, horizon = solve_small(entries, matrix.method, *sides)
         return sums, horizon
     solve, clean = factorise(entries[..., None])
     *sums, horizon = solve(xp.stack(sides)[..., None])[..., 0]
@@ -61,15 +61,21 @@ def has_no_negative_entry(matrix: Any, like: Vector) -> Bool[Array, "*B"]:
     rows = matrix.entries.reshape(-1, *like.shape)
     if like.ndim == 1:
         return rows.min() >= 0
-    least = as_own_kernel(lambda x: functools.reduce(xp.minimum, x.swapaxes(0, 1)), rows)
+    least = matrix.method.materialize(
+        lambda x: functools.reduce(xp.minimum, x.swapaxes(0, 1)), rows
+    )
     return every((least >= 0).reshape(len(like), -1, like.shape[1]).all(1))
 
 
-def _is_swept(reward: Vector) -> bool:
-    return reward.ndim == 1 and on_cpu()
+def _is_on_a_cpu(matrix: Any) -> bool:
+    return not matrix.method.on_gpu
 
 
-def _swept(matrix: Matrix, b: Vector, terms: int | None = None) -> tuple[Vector, Bool[Array, ""]]:
+def _is_swept(matrix: Any, reward: Vector) -> bool:
+    return reward.ndim == 1 and _is_on_a_cpu(matrix)
+
+
+def _swept(matrix: Any, b: Vector, terms: int | None = None) -> tuple[Vector, Bool[Array, ""]]:
     """Roughly Σ Mᵗ b, and whether the terms had become geometric."""
     terms = terms or _TERMS + _MORE_TERMS // len(
         b
@@ -77,6 +83,7 @@ def _swept(matrix: Matrix, b: Vector, terms: int | None = None) -> tuple[Vector,
     so_far = times(terms, lambda _, x: b + matrix.apply(x), b)
     term = b + matrix.apply(so_far) - so_far
     last = matrix.apply(term)
+    dot = matrix.method.dot
     overlap, length = dot(last, term), dot(term, term)
     ratio = xp.where(xp.abs(overlap) < length, overlap / length, 0)
     mixed = dot(last, last) - ratio * overlap <= _MIXED**2 * dot(b, b)
@@ -119,7 +126,7 @@ def sum_rewards_quickly(chain: LeakyChain) -> tuple[Vector, Bool[Array, "S *B"]]
         running = mixed & ~exact & (old.rounds < MOST_ROUNDS)
         return _Sum(utility, residual, exact, running, old.rounds + 1)
 
-    if _is_swept(reward):
+    if _is_swept(matrix, reward):
         yes = xp.ones_like(impossible[0])
         first = _Sum(xp.zeros_like(reward), reward, ~yes, yes, xp.int32(0))
         found, horizon = repeat(lambda x: x.running, refine, first), _rough_horizon(matrix, reward)
@@ -159,13 +166,13 @@ def search(task: Task, initial: Array | None, tie: int) -> PolicySearch:
     def directly() -> PolicySearch:
         if initial is not None:
             start = warm_start(task.matrix, task.reward, initial).policy
-        elif on_cpu():
+        elif _is_on_a_cpu(task.matrix):
             start = greedy(task.matrix, task.reward, extrapolated(task.matrix, task.reward, 1), tie)
         else:  # On a GPU, a sweep takes as many launches as an elimination does.
             start = best(task.reward)[1]
         return improve(start, by_sweeps=False)
 
-    if _is_swept(zeros):
+    if _is_swept(task.matrix, zeros):
         found = improve(best(task.reward)[1], by_sweeps=True)
         found = found._replace(horizon=_rough_horizon(task.matrix.take(found.policy), zeros))
         found = when(~(found.is_optimal & (found.horizon[0] > 0)), directly, found)
@@ -201,10 +208,10 @@ def _round_limit(n_states: int) -> int:
     return MOST_ROUNDS + n_states
 
 
-def optimise_quickly(
+def solve_quickly(
     task: Task, initial: Array | None, tolerance: Array | None, max_steps: Array
 ) -> Optimum:
-    """Like `optimise`. Where it gives up, the status is `NOT_CONVERGED`.
+    """Like `solve_generally`. Where it gives up, the status is `NOT_CONVERGED`.
 
     It accepts an answer only if the general kernel would be sure to give the same status.
     """

@@ -9,6 +9,7 @@ from jaxgamma.linalg.matrix import Matrix, RowChoices, size_floor
 from jaxgamma.model.dynamics import discounted, is_contracting, is_sound_pair
 from jaxgamma.model.mdp import MDP
 from jaxgamma.runtime.backend import xp
+from jaxgamma.runtime.method import Method
 
 STOP = -1
 """In a policy, an action that leads nowhere."""
@@ -44,10 +45,10 @@ class Task(NamedTuple):
     """Whether every Γ in use is below 1, so that no policy can diverge."""
 
 
-def task_of(mdp: MDP) -> Task:
+def task_of(method: Method, mdp: MDP) -> Task:
     """The model as the kernels of control take it."""
     reward = xp.where(is_sound_pair(mdp), xp.where(mdp.available, mdp.reward, -xp.inf), xp.nan)
-    return Task(discounted(mdp).for_solving(), reward, is_contracting(mdp))
+    return Task(discounted(mdp).for_solving(method), reward, is_contracting(mdp))
 
 
 class Problem(NamedTuple):

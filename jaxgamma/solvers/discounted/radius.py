@@ -17,13 +17,15 @@ from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.derivative import linear_solve, series_of, with_derivatives_of
 from jaxgamma.linalg.lanes import best, every, first_near_best, largest, some
 from jaxgamma.linalg.matrix import SINGULAR, Matrix, OneRow, RowChoices
+from jaxgamma.model.batches import run
 from jaxgamma.model.mdp import MDP, require_model
 from jaxgamma.model.policy import Policy, check_policy, follow
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import either, repeat
-from jaxgamma.runtime.dispatch import run
+from jaxgamma.runtime.kernels import FastKernel, Kernel
+from jaxgamma.runtime.method import Method
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.tiles import FastKernel, Kernel, tiled
+from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.discounted.fast import has_no_negative_entry, is_modest
 from jaxgamma.solvers.discounted.iteration import iterate
 from jaxgamma.solvers.discounted.problem import Problem, Start, Task, step_limit, task_of
@@ -44,8 +46,8 @@ def spectral_radius(mdp: MDP, policy: Any = None) -> Float[Array, "..."]:
     0.9500
     """
     require_model(mdp)
-    policy, shared = (None, True) if policy is None else check_policy(mdp, policy)
-    return run(_radius, mdp.batch_shape, mdp, policy, shared=(False, shared), retry=RETRY_NAN)
+    policy = None if policy is None else check_policy(mdp, policy)
+    return run(_radius, mdp, policy, retry=RETRY_NAN)
 
 
 def _radius(mdp: MDP, policy: Policy | None) -> Array:
@@ -230,14 +232,14 @@ def policy_radius_quickly(matrix: Dense, impossible: Array) -> Float[Array, "*B"
     return _by_power_iteration(matrix.apply, like, sound)[0]
 
 
-def _for_solving(matrix: Matrix, *rest: Array) -> tuple[Any, ...]:
-    return matrix.for_solving(), *rest
+def _for_solving(method: Method, matrix: Matrix, *rest: Array) -> tuple[Any, ...]:
+    return matrix.for_solving(method), *rest
 
 
 _LARGEST = Kernel(
     largest_radius,
     ("float", "int S"),
-    lambda mdp: (task_of(mdp),),
+    lambda method, mdp: (task_of(method, mdp),),
     FastKernel(largest_radius_quickly, lambda found: xp.isnan(found[0])),
 )
 _OF_POLICY = Kernel(

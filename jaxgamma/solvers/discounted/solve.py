@@ -9,19 +9,21 @@ from jaxgamma.linalg.decimals import Unsolved
 from jaxgamma.linalg.derivative import with_derivatives_of
 from jaxgamma.linalg.lanes import one_hot, some
 from jaxgamma.linalg.sparse import SPARSE_FROM
+from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import grows
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.transitions import form_of
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.control import repeat
-from jaxgamma.runtime.dispatch import Retry, run
+from jaxgamma.runtime.dispatch import Retry
+from jaxgamma.runtime.kernels import FastKernel, Kernel
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.primitive import tiled
 from jaxgamma.runtime.routes import Needs
-from jaxgamma.runtime.tiles import FastKernel, Kernel, tiled
 from jaxgamma.solvers.arguments import check_initial, check_limits
 from jaxgamma.solvers.discounted.bounds import error_bound_stage
 from jaxgamma.solvers.discounted.evaluation import backup, with_derivative
-from jaxgamma.solvers.discounted.fast import optimise_quickly
+from jaxgamma.solvers.discounted.fast import solve_quickly
 from jaxgamma.solvers.discounted.problem import (
     STOP,
     Problem,
@@ -65,17 +67,15 @@ def solve(
     >>> print(solution.utility.round(2), solution.policy, solution.status == jg.Status.OK)
     [100.  80.  70.] [0 1 1] True
     """
-    initial, shared = check_initial(mdp, initial)
+    initial = check_initial(mdp, initial)
     limits = check_limits(mdp, tolerance, max_steps)
     # NumPy may find that a large dense model is sparse, and then needs another number of steps.
     counts_steps = max_steps is not None and mdp.n_states >= SPARSE_FROM
     return run(
         _solve,
-        mdp.batch_shape,
         mdp,
         initial,
         *limits,
-        shared=(False, shared, True, True),
         retry=Retry() if counts_steps else RETRY_SOLUTION,
         needs=Needs.NUMPY if counts_steps else Needs.NOTHING,
     )
@@ -124,7 +124,7 @@ def optimum(
 ) -> Optimum:
     """Solve one instance, with derivatives. Without a tolerance, no error bound is proved."""
     limit = np.array(step_limit(mdp.n_states), np.int32) if max_steps is None else max_steps
-    found = tiled(_OPTIMISE, mdp.reward, mdp, initial, tolerance, limit)
+    found = tiled(_SOLVE, mdp.reward, mdp, initial, tolerance, limit)
     utility = with_derivative(mdp, found.policy, found.utility)
     q = with_derivatives_of(masked_backup, (mdp, utility, found.status), found.q)
     return found._replace(utility=utility, q=q)
@@ -136,7 +136,7 @@ def masked_backup(params: tuple[MDP, Array, Array]) -> Array:
     return xp.where(mdp.available & (status == Status.OK), backup(mdp, utility), 0)
 
 
-def optimise(
+def solve_generally(
     task: Task, initial: Array | None, tolerance: Array | None, max_steps: Array
 ) -> Optimum:
     """The general kernel, which has lanes. Without a tolerance, no error bound is proved."""
@@ -181,17 +181,17 @@ def find_divergence(task: Task) -> Bool[Array, "S A B"]:
 
 def diverging(mdp: MDP) -> Bool[Array, "... S A"]:
     """A loop that gains without bound, or else the states that no policy rescues."""
-    return run(_diverging, mdp.batch_shape, mdp)
+    return run(_diverging, mdp)
 
 
 def _diverging(mdp: MDP) -> Bool[Array, "S A"]:
     return tiled(_FIND, mdp.reward, mdp)
 
 
-_OPTIMISE = Kernel(
-    optimise,
+_SOLVE = Kernel(
+    solve_generally,
     OPTIMUM,
-    lambda mdp, *rest: (task_of(mdp), *rest),
-    FastKernel(optimise_quickly, is_unsettled),
+    lambda method, mdp, *rest: (task_of(method, mdp), *rest),
+    FastKernel(solve_quickly, is_unsettled),
 )
-_FIND = Kernel(find_divergence, "bool S A", lambda mdp: (task_of(mdp),))
+_FIND = Kernel(find_divergence, "bool S A", lambda method, mdp: (task_of(method, mdp),))

@@ -3,6 +3,7 @@
 Nothing here is trusted: policy iteration evaluates and judges every policy that comes of it.
 """
 
+import logging
 from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
@@ -12,10 +13,10 @@ from jaxgamma.linalg.lanes import best, choose, first_near_best, total
 from jaxgamma.linalg.matrix import Product, Series
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.control import either, norm, repeat, times
-from jaxgamma.runtime.progress import announce
-from jaxgamma.runtime.routes import Storage
+from jaxgamma.runtime.storage import Storage
 from jaxgamma.solvers.discounted.problem import Problem, Start
 
+_LOG = logging.getLogger("jaxgamma.rounds")
 _CYCLE = 4  # Sweeps from one extrapolation to the next.
 
 
@@ -45,7 +46,7 @@ def warm_start(matrix: Any, reward: Float[Array, "S A B"], initial: Array | None
 def look_ahead(problem: Problem, policy: Array, series: Series, proposal: Array) -> Array:
     """The policy to evaluate after this one: `proposal`, or on a thin model a better one."""
     if on_host():
-        announce(int((proposal != policy).sum()))
+        _LOG.debug("%d states switched", (proposal != policy).sum())
     if not problem.matrix.uses_scipy or (proposal == policy).all():
         return proposal
     from jaxgamma.solvers.discounted.thin_models import sweep_ahead

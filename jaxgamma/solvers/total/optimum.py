@@ -52,7 +52,7 @@ def _settle(process: Process, gaining: Policy, max_steps: int) -> Answer:
         finite, unbounded = safe & ~tempted, np.where(tempted, np.nan, -np.inf)
     else:
         unbounded = np.full(len(safe), -np.inf)
-    found = optimise(process.restricted(harmless & finite[:, None]), max_steps)
+    found = solve_generally(process.restricted(harmless & finite[:, None]), max_steps)
     if not np.isfinite(found.utility).all():
         raise OverflowError
     utility = np.where(finite, found.utility, np.where(gaining >= 0, np.inf, unbounded))
@@ -86,9 +86,9 @@ _CORRECTIONS, _PROOFS, _ROUNDS_OF_A_PROOF = 8, 2, 50
 _FOR_AN_ANSWER, _FOR_A_POOR_BOUND, _FOR_A_BOUND = 3 * 10**7, 10**7, 10**6
 
 
-def optimise(process: Process, max_steps: int) -> Answer:
+def solve_generally(process: Process, max_steps: int) -> Answer:
     if (factor := magnification(process.reward)) != 1:
-        larger = optimise(process._replace(reward=factor * process.reward), max_steps)
+        larger = solve_generally(process._replace(reward=factor * process.reward), max_steps)
         error = larger.error / factor + np.finfo(float).tiny
         return larger._replace(utility=larger.utility / factor, error=error)
     process = process.without_waiting()

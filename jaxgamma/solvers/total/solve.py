@@ -8,15 +8,17 @@ from jaxtyping import Array, Int
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.decimals import Unsolved
 from jaxgamma.linalg.derivative import with_derivatives_of
+from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import grows, is_contracting, is_valid, with_rows
 from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP, require_model
 from jaxgamma.model.transitions import form_of
 from jaxgamma.runtime.backend import host, xp
-from jaxgamma.runtime.dispatch import is_cheap_to_read, run, to_host
+from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.placement import is_cheap_to_read, to_host
+from jaxgamma.runtime.primitive import tiled
 from jaxgamma.runtime.routes import Needs
-from jaxgamma.runtime.tiles import Kernel, tiled
 from jaxgamma.solvers.arguments import check_limits
 from jaxgamma.solvers.discounted.evaluation import backup, with_derivative
 from jaxgamma.solvers.discounted.solve import solve
@@ -56,7 +58,7 @@ def solve_total(mdp: MDP, *, max_steps: Any = None) -> Solution:
         if plain:  # Every policy ends, so an Operator's rows need not be found.
             return solve(mdp, max_steps=max_steps)
     limit = check_limits(mdp, None, max_steps)[1]
-    return run(_solve_total, mdp.batch_shape, mdp, limit, shared=(False, True), needs=Needs.NUMPY)
+    return run(_solve_total, mdp, limit, needs=Needs.NUMPY)
 
 
 def _refuse_growth(mdp: MDP) -> None:
@@ -64,7 +66,7 @@ def _refuse_growth(mdp: MDP) -> None:
         state, action = labels(mdp.states, mdp.n_states)[s], labels(mdp.actions, mdp.n_actions)[a]
         raise InputError(
             f"discount[state={state}, action={action}] is above 1, but total reward reads a "
-            "discount as the probability of continuing. Use solve, or leave out --criterion total."
+            "discount as the probability of continuing. Use the discounted criterion of solve."
         )
 
 

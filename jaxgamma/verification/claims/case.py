@@ -10,20 +10,19 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxgamma.linalg.matrix import SINGULAR
 from jaxgamma.model.dynamics import in_full, require_rows
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.sampling import simplex
-from jaxgamma.runtime.backend import on_cpu
-from jaxgamma.runtime.control import either, highest, norm
+from jaxgamma.runtime.compiling import bounded_jit
+from jaxgamma.runtime.control import highest, norm
+from jaxgamma.runtime.method import Method
 from jaxgamma.runtime.random_numbers import uniform
-from jaxgamma.runtime.routes import Place, Route, taking
+from jaxgamma.runtime.routes import Place, Route, force_route, forced
 from jaxgamma.solvers.discounted.admissibility import Certificate, certify
-from jaxgamma.verification.claims.check import Check, Claim, Findings, Statement, Suite, SuiteClaim
-from jaxgamma.verification.claims.time_route import (
+from jaxgamma.verification.claims.by_iteration import (
     ceiling,
     expect,
     mix,
@@ -31,6 +30,7 @@ from jaxgamma.verification.claims.time_route import (
     step_weights,
     unroll,
 )
+from jaxgamma.verification.claims.check import Check, Claim, Findings, Statement, Suite, SuiteClaim
 
 T = TypeVar("T")
 
@@ -53,13 +53,11 @@ class Variant(NamedTuple):
 
     number: Array
     ways: tuple[str, ...]
+    method: Method
 
     def wrongly(self, way: str, wrong: Callable[[], T], right: T) -> T:
         """`right`, unless this run is trying the variant that is wrong in that way."""
-        is_tried = self.number == 1 + self.ways.index(way)
-        if on_cpu():
-            return lax.cond(is_tried, wrong, lambda: right)
-        return either(is_tried, wrong(), right)  # At a branch, the host would wait for the GPU.
+        return self.method.branch(self.number == 1 + self.ways.index(way), wrong, right)
 
 
 class Case(NamedTuple):
@@ -125,7 +123,7 @@ def draw_prospect(model: MDP, key: PRNGKeyArray, certificate: Certificate) -> Pr
     return Prospect(policy, jnp.array(GAMMAS, dtype)[(level * len(GAMMAS)).astype(int)], is_witness)
 
 
-@jax.jit
+@bounded_jit
 def prospect_of(model: MDP, key: PRNGKeyArray) -> Prospect:
     """The policy and the γ with which Theorems 4, 6 and 7 examine that instance."""
     return draw_prospect(model, key, certify(in_full(model)))
@@ -162,14 +160,14 @@ def suite_claims(
     """The claims that `examine` checks, by name."""
     variants = tuple((name, way) for name, x in statements.items() for way in x.wrong_variants)
 
-    @jax.jit
+    @bounded_jit
     def findings(model: MDP, key: PRNGKeyArray, number: Array) -> Findings:
         if not isinstance(model, MDP) or model.batch_shape:
             raise TypeError("The paper's claims are about one MDP at a time, with no batch axes.")
         require_rows(model, "Checking the paper's claims")
-        model = in_full(model)  # The successor matrix and the time route are dense anyway.
-        variant = Variant(number, tuple(way for _, way in variants))
-        with taking(Route(Place.TRACED, fast=False)):  # `routes.py` checks the other kernels.
+        model = in_full(model)  # The successor matrix and the sums are dense anyway.
+        variant = Variant(number, tuple(way for _, way in variants), forced().method())
+        with force_route(Route(Place.TRACED, fast=False)):  # `public_calls.py` checks the others.
             case, checks, own_features = examine(model, key, variant)
         # An invalid model would otherwise pass for an inadmissible one, and be skipped in silence.
         invalid = case.certificate.policy[0] < 0

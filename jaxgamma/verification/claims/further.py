@@ -13,6 +13,7 @@ from jaxgamma.solvers.discounted.evaluation import evaluate, successor
 from jaxgamma.solvers.discounted.problem import MARGIN
 from jaxgamma.solvers.discounted.solve import solve
 from jaxgamma.solvers.optimizing import value_gap
+from jaxgamma.verification.claims.by_iteration import expect, mix, unroll
 from jaxgamma.verification.claims.case import (
     GAMMAS,
     RESOLUTION,
@@ -25,7 +26,6 @@ from jaxgamma.verification.claims.case import (
 )
 from jaxgamma.verification.claims.check import Check, Claim
 from jaxgamma.verification.claims.statements import FURTHER
-from jaxgamma.verification.claims.time_route import expect, mix, unroll
 
 _STEPS = 4  # For which a policy of Theorem 2 may differ from its stationary tail.
 

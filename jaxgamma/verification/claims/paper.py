@@ -1,4 +1,4 @@
-"""Theorems 4, 6 and 7 as claims. Each compares the library's public solvers with the time route."""
+"""Theorems 4, 6 and 7 as claims. Each compares the solvers with sums by iteration."""
 
 import types
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ from jaxgamma.solvers.discounted.evaluation import successor
 from jaxgamma.solvers.discounted.problem import MARGIN
 from jaxgamma.solvers.discounted.solve import solve
 from jaxgamma.solvers.optimizing import optimizing_mdp, value_gap
+from jaxgamma.verification.claims.by_iteration import expect, mix
 from jaxgamma.verification.claims.case import (
     Case,
     Examined,
@@ -23,7 +24,6 @@ from jaxgamma.verification.claims.case import (
 from jaxgamma.verification.claims.check import Check, Claim
 from jaxgamma.verification.claims.statements import AS_PRINTED, PAPER
 from jaxgamma.verification.claims.theorem_4 import examine_theorem_4
-from jaxgamma.verification.claims.time_route import expect, mix
 
 
 def _theorems_6_and_7(case: Case, visits: Float[Array, "S S"]) -> tuple[Check, Check]:

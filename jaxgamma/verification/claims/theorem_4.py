@@ -11,11 +11,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.runtime.control import highest, norm, repeat, times
-from jaxgamma.runtime.routes import SMALL
-from jaxgamma.runtime.tiles import Kernel, tiled
+from jaxgamma.runtime.kernels import Kernel
+from jaxgamma.runtime.method import SMALL
+from jaxgamma.runtime.primitive import tiled
+from jaxgamma.verification.claims.by_iteration import ceiling, expect, mix, reaching
 from jaxgamma.verification.claims.case import RESOLUTION, Case, compare
 from jaxgamma.verification.claims.check import Check
-from jaxgamma.verification.claims.time_route import ceiling, expect, mix, reaching
 
 _TIE = 16  # Two utilities are equal if they are within this many η of the size of their terms.
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import require_count
+from jaxgamma.model.display import model_rows
 from jaxgamma.model.dynamics import in_full, require_rows
 from jaxgamma.model.labels import labels
-from jaxgamma.model.mdp import MDP, model_rows
+from jaxgamma.model.mdp import MDP
 from jaxgamma.solvers.discounted.admissibility import certify
 from jaxgamma.text import printable, text_table
 from jaxgamma.verification.falsify.prospects import (

@@ -14,8 +14,9 @@ from jaxgamma.errors import InputError
 from jaxgamma.io.archive import PathLike, write_archive
 from jaxgamma.io.atomic import replacing
 from jaxgamma.io.files import save
+from jaxgamma.model.display import model_rows
 from jaxgamma.model.dynamics import require_rows
-from jaxgamma.model.mdp import MDP, model_rows
+from jaxgamma.model.mdp import MDP
 from jaxgamma.model.transitions import form_of
 from jaxgamma.text import printable, text_table
 from jaxgamma.verification.claims.check import Check

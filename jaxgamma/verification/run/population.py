@@ -5,6 +5,7 @@ families is hard in one way, because with every way at once, rounding would deci
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.sampling import FAMILIES, draw, planted_discount
 from jaxgamma.runtime.backend import xp
-from jaxgamma.runtime.control import as_own_kernel, vary
+from jaxgamma.runtime.control import mark_varying
+from jaxgamma.runtime.method import Method
 from jaxgamma.runtime.random_numbers import key_from_seed, normal, uniform
 from jaxgamma.runtime.user_functions import FrozenFunction, freeze
 
@@ -113,7 +115,7 @@ class Population:
 
     name: str = dataclasses.field(compare=False)
     families: tuple[str, ...] = dataclasses.field(compare=False)
-    sample: Callable[[PRNGKeyArray, int, int, Array], Any] | None
+    sample: Callable[[PRNGKeyArray, int, int, Array, Method], Any] | None
     """None where the models are given."""
     number: int = dataclasses.field(default=0, compare=False)
     """Populations with one `sample` have as many families each, and share a compiled program, to
@@ -140,7 +142,7 @@ class _AtSize:
 class _OneFamily:
     draw: FrozenFunction
 
-    def __call__(self, key: PRNGKeyArray, n_states: int, n_actions: int, family: Array) -> Any:
+    def __call__(self, key: PRNGKeyArray, *_: Any) -> Any:
         return self.draw(key)
 
 
@@ -155,7 +157,9 @@ def assemble(
     return MDP.tree_unflatten((None, None), (transition, reward, discount, *masks, None, {}, None))
 
 
-def _admissible(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array) -> MDP:
+def _admissible(
+    key: PRNGKeyArray, n_states: int, n_actions: int, family: Array, method: Method
+) -> MDP:
     transition, reward, contraction, log_weights = draw(key, n_states, n_actions, family, float)
     discount = planted_discount(contraction, jnp.exp(log_weights), transition)
     return assemble(transition, reward, discount)
@@ -180,27 +184,31 @@ def _draws(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array) -> D
     )
 
 
-def _hard(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array) -> MDP:
+def _hard(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array, method: Method) -> MDP:
     return assemble(*hard_model(_draws(key, n_states, n_actions, family), family - len(_EVERY)))
 
 
-def _default_or_hard(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array) -> MDP:
+def _default_or_hard(
+    key: PRNGKeyArray, n_states: int, n_actions: int, family: Array, method: Method
+) -> MDP:
     def hard(drawn: Draws, family: Array) -> MDP:
         parts = hard_model(drawn, family - len(_EVERY))
         by_next_state = jnp.broadcast_to(parts.discount[..., None], parts.transition.shape)
-        return vary(assemble(*parts._replace(discount=by_next_state)), drawn)
+        return mark_varying(assemble(*parts._replace(discount=by_next_state)), drawn)
 
     drawn = _draws(key, n_states, n_actions, family)
-    return lax.cond(family < len(_EVERY), _either_side, hard, drawn, family)
+    return lax.cond(
+        family < len(_EVERY), functools.partial(_either_side, method), hard, drawn, family
+    )
 
 
-def _either_side(drawn: Draws, family: Array) -> MDP:
+def _either_side(method: Method, drawn: Draws, family: Array) -> MDP:
     def of(name: str) -> Array:
         return family == _EVERY.index(name)
 
     transition, reward, contraction, log_weights, (level, side, depth), _ = drawn
     n_states, n_actions = reward.shape
-    noise = as_own_kernel(lambda x: jnp.exp(0.4 * x), drawn.noise)
+    noise = method.materialize(lambda x: jnp.exp(0.4 * x), drawn.noise)
     first = (jnp.arange(n_states) == 0)[:, None]
 
     # Most discounts know nothing of the boundary. Others have a planted radius: far from 1 with
@@ -223,7 +231,7 @@ def _either_side(drawn: Draws, family: Array) -> MDP:
     ending = jnp.where(terminal, 1, jnp.where(of("episodic") & (side < 0.5), 0.3 * depth, 0))[
         ..., None
     ]
-    transition = as_own_kernel(
+    transition = method.materialize(
         lambda t, ending, keep: ((1 - ending) * t + ending * first.T[None]) * keep[..., None],
         *(transition, ending, available),
     )
@@ -231,8 +239,8 @@ def _either_side(drawn: Draws, family: Array) -> MDP:
     discount = jnp.where(of("episodic"), 1, discount)
 
     by_next_state = jnp.where(of("transition"), noise[:, 0], 1)[None, None]
-    discount = as_own_kernel(jnp.multiply, discount[..., None], by_next_state)
-    return vary(assemble(transition, reward, discount, available, terminal[:, 0]), drawn)
+    discount = method.materialize(jnp.multiply, discount[..., None], by_next_state)
+    return mark_varying(assemble(transition, reward, discount, available, terminal[:, 0]), drawn)
 
 
 EITHER_SIDE = Population("default", _EVERY, _default_or_hard)

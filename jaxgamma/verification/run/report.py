@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxgamma.errors import InputError
-from jaxgamma.runtime.control import over_batch
+from jaxgamma.runtime.batch_axes import over_batch
 from jaxgamma.text import html_table, printable, round_up, text_table
 from jaxgamma.verification.claims.check import Inputs, Statement, SuiteClaim, Verdict
 from jaxgamma.verification.run.counts import HISTOGRAM_EDGES, Counts, Tally, rate_bound

@@ -124,7 +124,7 @@ def run(
     statements = {name: statement_of(claim) for name, claim in named.items()}
     counts = resume(parts)
     counter = _Counter(seed, statements, shortlist, counts, processes or ProcessGroup(), records)
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), jax.set_mesh(None):
         for part in parts:
             for stream in part.streams:
                 for new in counter.rounds(part, stream):

@@ -14,26 +14,25 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.mdp import MDP
-from jaxgamma.runtime.backend import (
-    CPU_OPTIONS,
+from jaxgamma.runtime.compiling import (
     KEEP_NAN,
-    cast,
-    device_memory,
-    kernel_platform,
-    on_cpu,
-    optimize_for,
-    unoptimised,
-    untransformed,
+    UNOPTIMISED,
+    WIDE_VECTORS,
+    bounded_jit,
+    kept,
+    known_options,
 )
 from jaxgamma.runtime.machine import free_memory, require_memory
+from jaxgamma.runtime.method import PLAIN, Method
 from jaxgamma.runtime.parallel import on_each_device
+from jaxgamma.runtime.placement import cast, untransformed
 from jaxgamma.runtime.random_numbers import key_from_seed
-from jaxgamma.runtime.routes import tile_width
+from jaxgamma.runtime.routes import force_route, forced
+from jaxgamma.runtime.tiles import map_tiles
 from jaxgamma.runtime.user_functions import FrozenFunction, for_each, freeze
 from jaxgamma.solvers.discounted.radius import spectral_radius
 from jaxgamma.verification.claims.check import (
@@ -53,7 +52,7 @@ _SHORT_RUN_WIDTH = 32  # Code that is not optimised gains nothing from more lane
 _GPU_WIDTH = 2**14  # Nine tiles this wide fill a GPU, and cost a small run little.
 _COPIES = 12  # Arrays of a model's size that are alive at once, as XLA's memory analysis has it.
 # The program is long, and its sums are too short to gain from the highest level.
-_CPU_COMPILER_OPTIONS = CPU_OPTIONS | KEEP_NAN | {"xla_backend_optimization_level": 2}
+_CPU_COMPILER_OPTIONS = WIDE_VECTORS | KEEP_NAN | {"xla_backend_optimization_level": 2}
 
 
 Record = bool | Callable[[Any, Any], Mapping[str, Any]]
@@ -88,16 +87,17 @@ class Stream:
     width: int = 1
     """Instances in a tile."""
     record: Record = False
+    method: Method = dataclasses.field(default_factory=lambda: forced().method())
 
     def with_tiles(self) -> "Stream":
         """With the tiles that suit the platform. They do not depend on the number of instances."""
-        entries = self.n_states**2 * self.n_actions
-        width = tile_width(kernel_platform(), device_memory(), self.n_states, entries)
-        if not on_cpu():  # There, one program serves short runs and long ones.
+        width = self.method.tile_width(self.n_states, self.n_states**2 * self.n_actions)
+        if self.method.on_gpu:  # There, one program serves short runs and long ones.
             return dataclasses.replace(self, width=min(width, _GPU_WIDTH), is_short=False)
-        return dataclasses.replace(
-            self, width=min(width, _SHORT_RUN_WIDTH if self.is_short else width)
-        )
+        if self.is_short:
+            short = dataclasses.replace(self.method, written_out=False)
+            return dataclasses.replace(self, width=min(width, _SHORT_RUN_WIDTH), method=short)
+        return dataclasses.replace(self, width=width)
 
     @property
     def tiles(self) -> int:
@@ -132,14 +132,14 @@ class Stream:
     def instance(self, seed: int, index: Any) -> tuple[Any, PRNGKeyArray]:
         """The model and the key that the claims saw. An array of indices gives a batch."""
         family = index % len(self.population.families)
-        numbers = cast(index, np.int64), cast(family, np.int32), np.int32(self.population.number)
-        once = untransformed() and on_cpu()
-        with optimize_for("compile_time" if once else optimize_for.value):
-            draw = _draw_once if once else _draw
-            drawn = dataclasses.replace(
-                self._static(), claims=(), record=False, width=1, is_short=False
-            )
-            return draw(drawn, self.given, key_from_seed(seed), *numbers)
+        numbers = (
+            cast(index, np.int64),
+            cast(family, np.int32),
+            cast(self.population.number, np.int32),
+        )
+        bare = Stream((), self.population, self.n_states, self.n_actions, method=PLAIN)
+        draw = _draw_once if untransformed() and not self.method.on_gpu else _draw
+        return draw(bare, self.given, key_from_seed(seed), *numbers)
 
     def chunks(self, seed: int, start: int, stop: int, variant: int = 0) -> Iterator[Chunk]:
         """`start` is a multiple of `share`. One chunk runs while the one before is read."""
@@ -155,7 +155,7 @@ class Stream:
 
     def compiled(self) -> "Stream":
         """With its program ready, and with tiles narrow enough for that program to fit."""
-        with jax.enable_x64(True):  # It is set for one thread at a time.
+        with jax.enable_x64(True), jax.set_mesh(None):  # They are set for one thread at a time.
             use = self._program().memory_analysis()
         needed, width = use.temp_size_in_bytes + use.output_size_in_bytes, self.width
         while width > 1 and needed * width > self.width * free_memory(on_each_device=True) // 2:
@@ -171,7 +171,7 @@ class Stream:
     def _program(self) -> Any:
         leaves, tree = jax.tree.flatten(self.given)
         types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
-        return _compile(self._static(), tree, types)
+        return kept(_compile, self._static(), tree, types)
 
     def _launch(self, starts: np.ndarray, key: PRNGKeyArray, stop: int, variant: int) -> Any:
         choices = np.array([variant, self.population.number], np.int32)
@@ -181,8 +181,8 @@ class Stream:
         families = len(self.population.families)
 
         def in_order(x: Array) -> np.ndarray:
-            tiles = np.asarray(x).reshape(-1, families, self.width, *x.shape[2:])
-            return tiles.swapaxes(1, 2).reshape(-1, *x.shape[2:])[: stop - start].T
+            tiles = np.asarray(x).reshape(-1, families, self.width, *x.shape[1:])
+            return tiles.swapaxes(1, 2).reshape(-1, *x.shape[1:])[: stop - start].T
 
         verdict, ratio, properties, recorded = jax.tree.map(in_order, results)
         suites = _suites(self)
@@ -211,7 +211,6 @@ def _suites(stream: Stream) -> list[Suite | None]:
     return list(dict.fromkeys(_suite_of(claim) for _, claim in stream.claims))
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _draw(
     stream: Stream, given: Any, key: PRNGKeyArray, index: Array, family: Array, number: Array
 ) -> tuple[Any, PRNGKeyArray]:
@@ -225,20 +224,21 @@ def _draw(
     if stream.population.sample is None:
         return given[index % len(given)], for_claims
     family = family + number * len(stream.population.families)
-    model = stream.population.sample(for_model, stream.n_states, stream.n_actions, family)
+    model = stream.population.sample(
+        for_model, stream.n_states, stream.n_actions, family, stream.method
+    )
     return model, for_claims
 
 
-_draw_once = jax.jit(_draw, static_argnums=0, compiler_options=KEEP_NAN | unoptimised())
+_draw_once = bounded_jit(_draw, 1, **KEEP_NAN, **UNOPTIMISED)
 
 
-@functools.lru_cache(maxsize=32)
 def _compile(stream: Stream, tree: Any, given: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
     starts, key = np.zeros(jax.local_device_count(), np.int64), jax.eval_shape(key_from_seed, 0)
-    options = _CPU_COMPILER_OPTIONS | (unoptimised() if stream.is_short else {})
-    options = options if on_cpu() else {}
+    options = _CPU_COMPILER_OPTIONS | (UNOPTIMISED if stream.is_short else {})
+    options = {} if stream.method.on_gpu else known_options(options)
     program = on_each_device(examine_share(stream), n_shared=4, compiler_options=options)
-    with optimize_for("compile_time" if stream.is_short else "speed"):
+    with force_route(platform=stream.method.platform, written_out=stream.method.written_out):
         traced = program.trace(
             starts, tree.unflatten(given), key, np.int64(0), np.zeros(2, np.int32)
         )
@@ -273,24 +273,17 @@ def examine_share(stream: Stream) -> Callable[..., Any]:
         return verdicts, ratios, [properties_of(model, x) for x in found.values()], recorded
 
     def share(start: Array, given: Any, key: PRNGKeyArray, stop: Array, choices: Array) -> Any:
-        def tile(number: Array) -> Any:
-            family = number % families
-            first = start[0] + (number - family) * stream.width + family
-            indices = first + families * jnp.arange(stream.width)
-            args = family.astype(jnp.int32), given, key, choices
-            return for_each(lambda index: examine(index, *args), indices)
+        def examine_tile(indices: Array) -> Any:
+            args = (indices[0] % families).astype(jnp.int32), given, key, choices
+            return for_each(lambda index: examine(index, *args), indices, stream.method)
 
-        traced = jax.jit(tile)
-        shapes = jax.eval_shape(traced, jnp.int64(0))
-        empty = jax.tree.map(lambda x: jnp.zeros((stream.tiles, *x.shape), x.dtype), shapes)
-
-        def fill(number: Array, results: Any) -> Any:
-            return jax.tree.map(lambda all, new: all.at[number].set(new), results, traced(number))
-
-        # Tiles that lie wholly past the end are left out.
+        # A tile holds one family. Those that lie wholly past the end are left out.
+        indices = jnp.arange(stream.share).reshape(-1, stream.width, families).swapaxes(1, 2)
         rows, rest = jnp.divmod(stop - start[0], families * stream.width)
         needed = jnp.clip(rows * families + jnp.minimum(rest, families), 0, stream.tiles)
-        return lax.fori_loop(0, needed, fill, empty)
+        return map_tiles(
+            examine_tile, [start[0] + indices.ravel()], stream.width, stream.method, needed
+        )
 
     return share
 

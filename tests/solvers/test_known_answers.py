@@ -250,8 +250,8 @@ def test_the_gap_exposes_a_wrong_optimum():
     [
         (lambda m: jg.evaluate(m), "2 actions, so a policy is needed"),
         (lambda m: jg.evaluate(m, [0.0, 1.0, 1.0]), "integer actions"),
-        (lambda m: jg.evaluate(m, [STAY, DOWN]), "jax.vmap"),
-        (lambda m: jg.q_values(m, [1, 2]), r"needs \(3,\)"),
+        (lambda m: jg.evaluate(jg.stack([m] * 3), [STAY, DOWN]), r"models\[:, None\]"),
+        (lambda m: jg.q_values(m, [1, 2]), r"needs \[\.\.\., 3\]"),
         (lambda m: jg.optimizing_mdp(m, 1.0), "below 1"),
         (lambda m: jg.solve(m, max_steps=-1), "max_steps"),
     ],

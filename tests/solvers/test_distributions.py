@@ -172,7 +172,7 @@ def test_names():
         ("down", 3, "states are 0 to 2"),
         ("down", [0.5, 0.4, 0], "sums to 0.9"),
         ("down", [1.5, -0.5, 0], r"start\[state=middle\] is -0.5"),
-        (np.zeros((2, 3), int), 0, "lambda t"),
+        (np.zeros((2, 3), int), [0, 1, 2, 0], "do not broadcast"),
     ],
 )
 def test_bad_policies_and_starts(policy, start, cause):

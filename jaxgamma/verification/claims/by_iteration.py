@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.model.mdp import MDP
-from jaxgamma.runtime.backend import dot
-from jaxgamma.runtime.control import as_own_kernel, repeat
-from jaxgamma.runtime.routes import SMALL
-from jaxgamma.runtime.tiles import Kernel, tiled
+from jaxgamma.runtime.control import repeat
+from jaxgamma.runtime.kernels import Kernel
+from jaxgamma.runtime.method import SMALL, Method
+from jaxgamma.runtime.primitive import tiled
 
 
 def rounding(model: MDP) -> float:
@@ -76,12 +76,12 @@ class _Doubling(NamedTuple):
     """The steps that that doubling added."""
 
 
-def _unroll(matrix: Float[Array, "S S B"], doublings: Array) -> Unrolled:
+def _unroll(matrix: Float[Array, "S S B"], doublings: Array, method: Method) -> Unrolled:
     size, cap = len(matrix), ceiling(matrix)
 
     def product(a: Array, b: Array) -> Array:
         if a.shape[-1] == 1:
-            return dot(a[..., 0], b[..., 0])[..., None]
+            return method.dot(a[..., 0], b[..., 0])[..., None]
         if size > SMALL:
             return jnp.einsum("ijb,jkb->ikb", a, b, precision="highest")
         return functools.reduce(jnp.add, (a[:, j, None] * b[j][None] for j in range(size)))
@@ -98,7 +98,7 @@ def _unroll(matrix: Float[Array, "S S B"], doublings: Array) -> Unrolled:
 
     # A lane that has finished is squared on with the others, which changes nothing that counts.
     def double(old: _Doubling) -> _Doubling:
-        kernel = as_own_kernel if matrix.shape[-1] > 1 else operator.call
+        kernel = method.materialize if matrix.shape[-1] > 1 else operator.call
         series = kernel(lambda p, s: capped(p, s, s), old.power, old.series)
         power = kernel(lambda p: capped(p, p), old.power)
         # What is left of the series is Mᴺ times the whole. Once a state's returns to itself have
@@ -126,7 +126,11 @@ def _unroll(matrix: Float[Array, "S S B"], doublings: Array) -> Unrolled:
     return Unrolled(end.power, end.series, end.growth ** (1 / end.length))
 
 
-_UNROLL = Kernel(_unroll, Unrolled("float S S", "float S S", "float"))  # type: ignore[arg-type]
+_UNROLL = Kernel(
+    _unroll,
+    Unrolled._make(["float S S", "float S S", "float"]),
+    lambda method, *args: (*args, method),
+)
 
 
 def reaching(steps: Float[Array, "S S"], targets: Bool[Array, " S"]) -> Bool[Array, " S"]:

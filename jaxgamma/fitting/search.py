@@ -1,0 +1,128 @@
+"""Searches: an optimiser, with the rules by which the loop of a fit accepts its trial points."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgamma.errors import InputError
+from jaxgamma.fitting.bfgs import BFGS
+
+_DENSE_PARAMETERS = 1000  # BFGS keeps a matrix of this size squared.
+_SUFFICIENT = 1e-4  # Armijo's share of the promised decrease.
+
+Evaluation = tuple[Float[Array, ""], Any]
+"""The loss and its gradient."""
+
+
+class Iterate(NamedTuple):
+    params: Any
+    loss: Float[Array, ""]
+    slope: Float[Array, ""]
+    """As in `Gauge`."""
+
+    def is_beaten_by(self, other: "Iterate") -> Bool[Array, ""]:
+        """Whether the other point is better by more than rounding."""
+        rounding = jnp.finfo(self.loss.dtype).eps ** 0.75 * jnp.abs(other.loss)
+        return self.loss - other.loss > rounding
+
+
+class Attempt(NamedTuple):
+    """A step from `here` to `trial`."""
+
+    trial: Iterate
+    here: Iterate
+    best: Iterate
+    promised: Float[Array, ""]
+    """The first-order change in the loss along the step."""
+    back_offs: Int[Array, ""]
+    """How many times the step has been halved."""
+    blocked: Bool[Array, ""]
+    """Whether a longer step met a model with no finite loss."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """An optimiser that chooses the length of its own steps."""
+
+    optimizer: Any
+    works_in_units: bool = False
+    """A user's optimiser has a learning rate, and so must see the parameters as they are."""
+
+    def step(
+        self, slopes: Any, state: Any, params: Any, loss: Array, loss_of: Callable[[Any], Array]
+    ) -> tuple[Any, Any]:
+        """The next update, and the optimiser's new state."""
+        # Line searches ask for the loss as `value_fn`, and Sophia asks for it as `obj_fn`.
+        return optax.with_extra_args_support(self.optimizer).update(
+            slopes, state, params, value=loss, grad=slopes, value_fn=loss_of, obj_fn=loss_of
+        )
+
+    def accepts(self, step: Attempt) -> Bool[Array, ""]:
+        """Just inside the edge of the models that have a loss, it would wreck the state."""
+        is_near_the_edge = step.blocked & (step.back_offs > 0) & (step.back_offs < 10)
+        return ~(is_near_the_edge & (step.trial.loss > step.here.loss))
+
+    def evaluate(
+        self, afresh: Callable[[], Evaluation], state: Any, is_proposed: Array, units: Any
+    ) -> Evaluation:
+        """At the trial point, which `is_proposed` if the optimiser's whole update leads to it."""
+        return afresh()
+
+
+class _Backtracking(Search):
+    """For an optimiser that gives only a direction."""
+
+    def accepts(self, step: Attempt) -> Bool[Array, ""]:
+        trial, here = step.trial, step.here
+        fell = (trial.loss < here.loss) & (trial.loss <= here.loss + _SUFFICIENT * step.promised)
+        # Near the bottom a fall is lost in rounding, while the slope can still be seen to shrink.
+        return fell | (~trial.is_beaten_by(step.best) & (trial.slope < here.slope / 2))
+
+
+class _WithLineSearch(Search):
+    """Its state already holds the loss and the gradient at the point that it proposed."""
+
+    def evaluate(
+        self, afresh: Callable[[], Evaluation], state: Any, is_proposed: Array, units: Any
+    ) -> Evaluation:
+        unit, height = units
+        value, slopes = (optax.tree.get(state, name) for name in ("value", "grad"))
+
+        def remembered() -> Evaluation:
+            gradient = jax.tree.map(lambda u, g: g * height.astype(g.dtype) / u, unit, slopes)
+            return typed_like(jax.eval_shape(afresh), (value * height, gradient))
+
+        return lax.cond(is_proposed & jnp.isfinite(value), remembered, afresh)
+
+
+_FOR_FEW = _Backtracking(BFGS, works_in_units=True)
+_FOR_MANY = _WithLineSearch(optax.lbfgs(), works_in_units=True)
+
+
+def search_for(optimizer: Any, params: Any) -> Search:
+    """With the user's optimiser or, for None, with the default for that many parameters."""
+    if optimizer is None:
+        return _FOR_FEW if optax.tree.size(params) <= _DENSE_PARAMETERS else _FOR_MANY
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise InputError(
+            f"optimizer must be an Optax optimiser, such as optax.adam(1e-2), not {optimizer!r}."
+        )
+    state = jax.eval_shape(optimizer.init, params)
+    parts = jax.tree.leaves(state, lambda x: isinstance(x, optax.LookaheadState))
+    if any(isinstance(x, optax.LookaheadState) for x in parts):
+        raise InputError(
+            "fit cannot use optax.lookahead, which keeps two copies of the parameters. "
+            "Pass its inner optimiser instead."
+        )
+    return Search(optimizer)
+
+
+def typed_like(example: Any, tree: Any) -> Any:
+    """A loop's state must keep its dtypes, which an optimiser need not do."""
+    return jax.tree.map(lambda x, like: jnp.asarray(x, jnp.result_type(like)), tree, example)

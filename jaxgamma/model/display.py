@@ -1,0 +1,60 @@
+"""A model as text."""
+
+import jax
+import numpy as np
+
+from jaxgamma.model.labels import labels
+from jaxgamma.model.replacement import (
+    Model,
+)
+from jaxgamma.model.transitions import form_of
+from jaxgamma.text import counted
+
+
+def model_rows(mdp: Model, digits: int = 6) -> list[tuple[str, ...]]:
+    """A header, and a row for each available action. One model, which has rows of transitions."""
+    states, actions = map(labels, (mdp.states, mdp.actions), mdp.reward.shape)
+    form = form_of(mdp.transition).rows
+    assert form is not None
+    steps = form.listing()
+    probability, discount = steps.pick(form.probability), steps.pick(mdp.discount)
+    reward = np.asarray(mdp.reward) + 0.0  # No minus sign on a zero.
+    rows: list[tuple[str, ...]] = [("state", "action", "next state", "reward", "discount")]
+    for s, a in np.argwhere(np.asarray(mdp.available)):
+        used = np.flatnonzero((steps.state == s) & (steps.action == a))
+        following = [
+            states[steps.next_state[j]]
+            + (f" ({probability[j]:.{digits}g})" if len(used) > 1 else "")
+            for j in used
+        ]
+        discounts = [f"{discount[j]:.{digits}g}" for j in used]
+        discounts = discounts[:1] if len(set(discounts)) == 1 else discounts
+        rows.append(
+            (
+                states[s],
+                actions[a],
+                ", ".join(following),
+                f"{reward[s, a]:.{digits}g}",
+                ", ".join(discounts),
+            )
+        )
+    return rows
+
+
+def summary(mdp: Model) -> str:
+    """One line, with the sizes and the range of the discount."""
+    if np.ndim(mdp.reward) < 2:  # JAX builds pytrees with placeholders for leaves.
+        return f"MDP(reward={mdp.reward!r}, ...)"
+    batch_shape, (n_states, n_actions) = mdp.reward.shape[:-2], mdp.reward.shape[-2:]
+    batch = f"batch {batch_shape}, " if batch_shape else ""
+    size = f"{counted(n_states, 'state')}, {counted(n_actions, 'action')}"
+    text = f"MDP({batch}{size}, {mdp.reward.dtype}"
+    # The gradient of a model has no booleans for its available actions.
+    is_known = not isinstance(mdp.discount, jax.core.Tracer) and mdp.available.dtype == bool
+    if not is_known or mdp.discount.size == 0:
+        return text + ")"
+    used = np.asarray(mdp.discount)
+    if used.shape[: mdp.available.ndim] == mdp.available.shape:
+        used = used[np.asarray(mdp.available, bool)]
+    low, high = used.min(), used.max()
+    return text + (f", discount {low:g})" if low == high else f", discount {low:g} to {high:g})")

@@ -1,0 +1,104 @@
+"""Compiled programs: how many are kept, and the options that they are compiled with."""
+
+import collections
+import contextlib
+import functools
+import gc
+import threading
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+_MOST_PROGRAMS = 32
+# Each compiled CPU kernel holds a few memory mappings. Linux allows a process 65,530 of them, and
+# past that the compiler aborts. The largest program here, that of `verify`, takes about 10,000.
+_MOST_MAPPINGS = 40_000
+
+_programs: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_changing = threading.RLock()
+
+
+def kept(make: Callable[..., T], *args: Hashable) -> T:
+    """`make(*args)`, a program for one shape of input. The least recently used are dropped."""
+    key = make, args
+    with _changing:
+        if key in _programs:
+            _programs.move_to_end(key)
+            return _programs[key]
+        while len(_programs) >= _MOST_PROGRAMS:
+            _programs.popitem(last=False)
+        while _programs and _count_mappings() > _MOST_MAPPINGS:
+            _programs.popitem(last=False)
+            gc.collect()
+    program = make(*args)
+    with _changing:
+        return _programs.setdefault(key, program)
+
+
+def _count_mappings() -> int:
+    with contextlib.suppress(OSError):
+        return Path("/proc/self/maps").read_bytes().count(b"\n")
+    return 0
+
+
+def shapes_of(args: Any) -> Any:
+    """All that decides which program `jit` compiles for these arguments."""
+    leaves, tree = jax.tree.flatten(args)
+    return tree, tuple((np.shape(x), getattr(x, "dtype", type(x))) for x in leaves)
+
+
+def bounded_jit(f: Callable[..., T], n_static: int = 0, **options: Any) -> Callable[..., T]:
+    """`jax.jit(f)`, whose programs are `kept`. The first `n_static` arguments are static."""
+
+    @functools.wraps(f)
+    def call(*args: Any) -> T:
+        static, arrays = args[:n_static], args[n_static:]
+        return kept(_jit, f, static, tuple(options.items()), shapes_of(arrays))(*arrays)
+
+    return call
+
+
+def _jit(f: Callable[..., T], static: Any, options: Any, shapes: Any) -> Callable[..., T]:
+    # JAX keeps a program as long as its function lives, so each gets a function of its own.
+    own = functools.update_wrapper(functools.partial(f, *static), f, ("__name__",), ())
+    del own.__wrapped__
+    return jax.jit(own, compiler_options=known_options(dict(options)) or None)
+
+
+@functools.lru_cache(maxsize=256)
+def with_options(one: Callable[..., T], **options: Any) -> Callable[..., T]:
+    """The same partial function for the same options, as `jit` knows a function by its identity."""
+    return functools.partial(one, **options)
+
+
+# Options for XLA's CPU compiler. Only an outermost `jit` can be given any.
+WIDE_VECTORS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+"""With AVX-512, this makes the kernels that have lanes about a quarter faster."""
+KEEP_NAN: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
+"""For programs that hold a user's claim. On JAX 0.10, YNNPACK's reductions would drop NaN."""
+OLDER_EMITTERS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+"""With this, JAX 0.10 compiles in two thirds of the time."""
+UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0, **OLDER_EMITTERS}
+"""With these, a program compiles in a third of the time, and runs slowly."""
+
+
+def known_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that this release of XLA knows. It raises an error for any other."""
+    return {name: value for name, value in options.items() if _is_known(name, value)}
+
+
+@functools.cache
+def _is_known(name: str, value: Any) -> bool:
+    try:
+        with jax.core.eval_context():
+            jax.jit(lambda: None).lower().compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

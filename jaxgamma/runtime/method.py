@@ -1,0 +1,92 @@
+"""The method: how a kernel is written out for its platform.
+
+It is chosen once for each call of a kernel, and is passed down with the kernel's matrices. It never
+changes what is computed.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxgamma.runtime.backend import dot
+from jaxgamma.runtime.control import either, mark_varying
+from jaxgamma.runtime.machine import device_memory
+
+T = TypeVar("T")
+
+SMALL = 24
+"""Up to this many states, elimination is faster than LAPACK for any number of lanes."""
+MEDIUM = 48
+"""Up to this many states, elimination is faster than LAPACK for a full tile."""
+
+_FAST_LANES_UP_TO = {"cpu": 16, "gpu": 8}  # States.
+_CPU_LANES = 64  # With 32 or fewer, LLVM unrolls the loop over lanes and vectorises the wrong axis.
+_CPU_TILE_ENTRIES = 2**19  # A tile of models with very many actions still has to fit in cache.
+_GPU_TILE_ENTRIES = 2**24  # This fills any GPU.
+_GPU_BYTES_PER_ENTRY = 512  # This leaves room for a few dozen float64 temporaries of a tile's size.
+_MOST_GPU_LANES = 2**16
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Method:
+    platform: str = "any"
+    """It is "cpu" or "gpu". Outside a kernel it is unknown, and on the host it does not matter."""
+    fast: bool = False
+    """Whether the kernel is a fast one, which may give up."""
+    written_out: bool = False
+    """Whether short sums are written out term by term. That runs faster, and compiles slower."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.platform == "gpu"
+
+    def has_lanes(self, n_states: int) -> bool:
+        """Whether the kernel takes models of this size many at a time, along a last axis."""
+        return not self.fast or n_states <= _FAST_LANES_UP_TO[self.platform]
+
+    def tile_width(self, n_states: int, entries: int) -> int:
+        """The most instances, of `entries` numbers each, in one tile."""
+        if self.on_gpu:
+            fitting = min(device_memory() // _GPU_BYTES_PER_ENTRY, _GPU_TILE_ENTRIES) // entries
+            return 1 << (min(max(fitting, 1), _MOST_GPU_LANES).bit_length() - 1)
+        room = _CPU_TILE_ENTRIES if n_states <= SMALL else _CPU_TILE_ENTRIES // 2
+        if n_states > MEDIUM or not self.has_lanes(n_states) or entries * _CPU_LANES > room:
+            return 1
+        # The smaller the model, the more lanes it takes to hide the cost of calling a kernel. A
+        # fast kernel makes few calls, and gains more from staying in cache.
+        return _CPU_LANES * (1 if self.fast else 4 if entries <= 64 else 2 if entries <= 256 else 1)
+
+    def materialize(self, f: Callable[..., Array], *args: Any) -> Array:
+        """`f(*args)`, computed once and fused with nothing else.
+
+        XLA's CPU compiler would otherwise fuse it into every consumer, compute it once for each,
+        and often vectorise it along the wrong axis. JAX 0.10 drops `optimization_barrier` before
+        fusing, but nothing is fused across a conditional.
+        """
+        if self.platform != "cpu" or not self.written_out:
+            return f(*args)
+        traced = jax.jit(f)
+        out = traced.eval_shape(*args)
+        never = lambda *args: mark_varying(jnp.zeros(out.shape, out.dtype), args)  # noqa: E731
+        return lax.cond(lax.optimization_barrier(np.True_), traced, never, *args)
+
+    def dot(self, a: Array, b: Array) -> Array:
+        """`a @ b`. On JAX 0.12's CPU, asking for full precision makes it six times as slow."""
+        return a @ b if self.platform == "cpu" else dot(a, b)
+
+    def branch(self, is_taken: Array, f: Callable[[], T], otherwise: T) -> T:
+        """`f()` if it is taken. A GPU computes it anyway, as the host would wait at a branch."""
+        if self.on_gpu:
+            return either(is_taken, f(), otherwise)
+        return lax.cond(is_taken, f, lambda: otherwise)
+
+
+PLAIN = Method()
+"""For code on the host, and for code outside any kernel."""
