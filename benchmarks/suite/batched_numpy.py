@@ -6,10 +6,14 @@ from benchmarks.suite.textbook import ROUNDS
 
 
 def rows(x, policy):
+    if policy.ndim == 3:
+        return np.einsum("nsa,nsa...->ns...", policy, x)
     return x[np.arange(len(policy))[:, None], np.arange(policy.shape[1]), policy]
 
 
 def matrix(transition, discount, policy):
+    if policy.ndim == 3:
+        return rows(transition, policy * discount)
     return rows(discount, policy)[..., None] * rows(transition, policy)
 
 

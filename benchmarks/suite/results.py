@@ -1,44 +1,40 @@
 """The suite's results as a table and as a chart."""
 
+from benchmarks.suite.rows import MAIN
+
 
 def write_table(results, title, path):
     lines = [
         title,
         "",
-        "| task | states | dtype | models | contender | µs a model | ratio | first call, s |",
-        "|---|---:|---|---|---|---:|---:|---:|",
+        "| task | states | actions | dtype | models | contender | µs a model | ratio | first call, s |",
+        "|---|---:|---:|---|---|---|---:|---:|---:|",
     ]
     for result in results:
-        row = " | ".join(str(result[x]) for x in ("task", "states", "dtype", "family"))
+        row = " | ".join(str(result[x]) for x in ("task", "states", "actions", "dtype", "family"))
         for name, x in result["contenders"].items():
-            each = 1 / x["models_per_second"]
-            first = x["compile_seconds"] + x["models"] * each
-            lines.append(f"| {row} | {name} | {1e6 * each:.3g} | {x['ratio']:.2f} | {first:.1f} |")
+            each, first = 1e6 / x["models_per_second"], x["first_call_seconds"]
+            lines.append(f"| {row} | {name} | {each:.3g} | {x['ratio']:.2f} | {first:.1f} |")
     path.write_text("\n".join(lines) + "\n", "utf-8")
 
 
 def write_chart(results, title, path):
-    """Speed against size, as a multiple of each task's baseline, on dense models in float64."""
+    """The speed of the plain call against size, in float64, as a multiple of plain JAX's."""
     from matplotlib.figure import Figure
 
-    shown = [r for r in results if (r["dtype"], r["family"]) == ("float64", "dense")]
-    tasks = list(dict.fromkeys(r["task"] for r in shown))
-    names = list(dict.fromkeys(name for r in shown for name in r["contenders"]))
-    columns = min(len(tasks), 3) or 1
-    lines, height = {}, -(-len(tasks) // columns)
-    figure = Figure((max(3.2 * columns, 7), 1.2 + 2.6 * height), layout="constrained")
-    for number, task in enumerate(tasks, 1):
-        ax = figure.add_subplot(height, columns, number, xscale="log")
-        rows = sorted((r for r in shown if r["task"] == task), key=lambda r: r["states"])
-        sizes = [r["states"] for r in rows]
-        for name in rows[0]["contenders"]:
-            style = "o-" if name.startswith("jaxgamma") else ".--"
-            ratios = [r["contenders"][name]["ratio"] for r in rows]
-            (lines[name],) = ax.plot(sizes, ratios, style, color=f"C{names.index(name)}")
-        ax.set_xticks(sizes, map(str, sizes))
+    figure, lines = Figure((10, 3.4), layout="constrained"), {}
+    for ax, task in zip(figure.subplots(1, len(MAIN), sharey=True), MAIN, strict=True):
+        rows = [r for r in results if (r["task"], r["dtype"]) == (task, "float64")]
+        for family, actions in dict.fromkeys((r["family"], r["actions"]) for r in rows):
+            own = [r for r in rows if (r["family"], r["actions"]) == (family, actions)]
+            points = sorted((r["states"], r["contenders"]["jaxgamma"]["ratio"]) for r in own)
+            (lines[f"{family}, {actions} actions"],) = ax.plot(*zip(*points, strict=True), "o-")
+        sizes = sorted({r["states"] for r in rows})
+        ax.axhline(1, color="0.5", linestyle="--")
+        ax.set(title=task, xlabel="states", xscale="log")
+        ax.set_xticks(sizes, map(str, sizes), fontsize=7)
         ax.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
-        baseline = next(iter(rows[0]["contenders"]))
-        ax.set(title=task, xlabel="states", ylabel=f"speed ({baseline} = 1)", ylim=(0, None))
+    figure.axes[0].set(ylabel="speed (plain JAX = 1)", ylim=(0, None))
     figure.suptitle(title, fontsize=9)
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)

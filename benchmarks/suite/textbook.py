@@ -4,16 +4,25 @@ import jax
 import jax.numpy as jnp
 
 ROUNDS = 100  # Rounding can make plain policy iteration cycle.
+STEPS = 60  # Of a finite horizon.
+
+
+def taken(x, policy):
+    """Each state's row under integer actions, or its mean row under probabilities."""
+    if policy.ndim == 1:
+        return x[jnp.arange(len(policy)), policy]
+    return (policy.reshape(policy.shape + (1,) * (x.ndim - 2)) * x).sum(1)
 
 
 def matrix(transition, discount, policy):
-    states = jnp.arange(len(policy))
-    return discount[states, policy, None] * transition[states, policy]
+    if policy.ndim == 1:
+        return taken(discount, policy)[:, None] * taken(transition, policy)
+    return taken(transition, policy * discount)
 
 
 def evaluate(transition, reward, discount, policy):
     system = jnp.eye(len(policy), dtype=reward.dtype) - matrix(transition, discount, policy)
-    return jnp.linalg.solve(system, reward[jnp.arange(len(policy)), policy])
+    return jnp.linalg.solve(system, taken(reward, policy))
 
 
 def successor(transition, reward, discount, policy):
@@ -26,7 +35,9 @@ def spectral_radius(transition, reward, discount, policy):
 
 
 def expect(transition, utility):
-    return jnp.matmul(transition, utility, precision="highest")
+    """Only float32 on a GPU must ask for full precision, which can slow a CPU."""
+    precision = None if jax.default_backend() == "cpu" else "highest"
+    return jnp.matmul(transition, utility, precision=precision)
 
 
 def policy_iteration(transition, reward, discount):
@@ -42,6 +53,32 @@ def policy_iteration(transition, reward, discount):
 
 def solve(transition, reward, discount, policy):
     return policy_iteration(transition, reward, discount)[1]
+
+
+def solve_soft(transition, reward, discount, policy):
+    def improve(state):
+        logits = jax.nn.log_softmax(reward + discount * expect(transition, state[0]))
+        utility = evaluate(transition, reward - logits, discount, jnp.exp(logits))
+        moved = abs(utility - state[0]).max() > jnp.finfo(utility.dtype).eps ** 0.66
+        return utility, moved & (state[2] < ROUNDS), state[2] + 1
+
+    return jax.lax.while_loop(lambda state: state[1], improve, (0 * reward[:, 0], True, 0))[0]
+
+
+def solve_finite(transition, reward, discount, policy):
+    def step(utility, _):
+        return ((reward + discount * expect(transition, utility)).max(1),) * 2
+
+    return jax.lax.scan(step, 0 * reward[:, 0], length=STEPS, reverse=True)[1]
+
+
+def evaluate_finite(transition, reward, discount, policy):
+    moves, paid = matrix(transition, discount, policy), taken(reward, policy)
+
+    def step(utility, _):
+        return (paid + expect(moves, utility),) * 2
+
+    return jax.lax.scan(step, 0 * paid, length=STEPS, reverse=True)[1]
 
 
 def certify(transition, reward, discount, policy):

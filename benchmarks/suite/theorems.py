@@ -1,11 +1,13 @@
 """`verify`, beside the same four checks in batched NumPy, whose models are drawn for it."""
 
+import functools
+from typing import NamedTuple
+
 import jax
 import numpy as np
 
 import jaxgamma as jg
 from benchmarks.suite.batched_numpy import expect, rows
-from benchmarks.suite.solvers import ACTIONS
 
 _CHUNK = 512
 _EPS, _CAP = np.finfo(float).eps, 1e120
@@ -76,40 +78,55 @@ def _check(transition, reward, weights, policy, gamma):
     return admissible, failed
 
 
-def contenders(row, full):
-    """Calls by name, each of which returns its number of instances, and of violations."""
-    count = int(np.clip(2**26 // row.states**3, 36, 2**19))
-    count *= 1 if jax.default_backend() == "cpu" else 32
-    size = {"n_states": row.states, "n_actions": ACTIONS}
-    sample = jg.verify(instances=count, **size)
-    mdp = jax.device_get(sample.instance(np.arange(min(count, 2048)))[0])
+class Counted(NamedTuple):
+    instances: int
+    violations: int
+    seconds: float
+
+
+def _arrays_of(mdp):
     rng = np.random.default_rng(0)
     policy = rng.exponential(size=mdp.reward.shape) * mdp.available
     policy[::2] = policy[::2] == policy[::2].max(-1, keepdims=True)
-    arrays = (
+    goes_on = mdp.available & ~mdp.terminal[..., None]
+    return (
         mdp.transition,
         np.where(mdp.available, mdp.reward, -np.inf),
-        mdp.discount * mdp.transition * ~mdp.terminal[..., None, None],
+        mdp.discount * mdp.transition * goes_on[..., None],
         policy / policy.sum(-1, keepdims=True),
         rng.choice([0, 0.5, 0.9, 0.99], len(mdp)),
     )
 
-    def with_numpy():
-        with np.errstate(all="ignore"):
-            chunks = [
-                _check(*(x[i : i + _CHUNK] for x in arrays)) for i in range(0, len(mdp), _CHUNK)
-            ]
-        return len(mdp), sum(failed.sum() for _, failed in chunks)
+
+def contenders(row, full):
+    """Calls by name. jaxgamma goes first, so that its first call includes the compilation."""
+    count = int(np.clip(2**26 // row.states**3, 36, 2**19))
+    count *= 1 if jax.default_backend() == "cpu" else 32
+    reports = []
 
     def with_jaxgamma():
-        report = jg.verify(instances=count, **size)
-        return report.instances, sum(report[name].violated for name in jg.paper_claims)
+        report = jg.verify(instances=count, n_states=row.states, n_actions=row.actions)
+        reports.append(report)
+        violations = sum(report[name].violated for name in jg.paper_claims)
+        return Counted(count, violations, count / report.to_dict()["instances_per_second"])
 
-    return {"numpy": with_numpy, "jaxgamma": with_jaxgamma}
+    @functools.cache
+    def sample():
+        return _arrays_of(jax.device_get(reports[0].instance(np.arange(min(count, 2048)))[0]))
+
+    def with_numpy():
+        size = len(sample()[0])
+        with np.errstate(all="ignore"):
+            chunks = [
+                _check(*(x[i : i + _CHUNK] for x in sample())) for i in range(0, size, _CHUNK)
+            ]
+        return size, sum(failed.sum() for _, failed in chunks)
+
+    return {"jaxgamma": with_jaxgamma, "numpy": with_numpy}
 
 
 def require_agreement(row, answers):
-    for name, (_, violations) in answers.items():
-        if violations:
-            raise AssertionError(f"{row}: {name} found {violations} violations.")
-    return {name: count for name, (count, _) in answers.items()}
+    for name, answer in answers.items():
+        if answer[1]:
+            raise AssertionError(f"{name} found {answer[1]} violations.")
+    return {name: answer[0] for name, answer in answers.items()}

@@ -17,7 +17,7 @@ from jaxgamma.model.batches import Batched, run
 from jaxgamma.model.dynamics import discounted, is_valid, require_rows, undiscounted
 from jaxgamma.model.labels import count_axes, has_labels, labels_by_axis, names_from
 from jaxgamma.model.mdp import MDP, unchecked
-from jaxgamma.model.naming import by_labels, by_state
+from jaxgamma.model.naming import by_labels, by_state, features_by_pair
 from jaxgamma.model.transitions import form_of
 from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.batch_axes import over_batch
@@ -77,7 +77,7 @@ def admissible_discount(transition: Any, logits: Any, log_weights: Any) -> Float
         shape = np.broadcast_shapes(mdp.reward.shape, logits.shape, (*log_weights.shape, 1))
     except ValueError:
         shape = ()
-    if shape[-2:] != pairs or mdp.batch_shape not in ((), shape[:-2]):
+    if shape[-2:] != pairs:
         raise InputError(
             f"logits has shape {logits.shape} and log_weights {log_weights.shape}, but they must "
             f"end in {pairs} and {pairs[:1]}, after the batch axes of transition if it has any."
@@ -183,7 +183,8 @@ def tabular(
         transition: `[S,A,S]`, or `[E,S,A,S]` for E environments that share R and Γ. Or
             `Successors`, or an `Operator`.
         available: Booleans `[S,A]`.
-        features: `[S,A,F]`, to make R linear in them. `params["reward"]` is then their weights.
+        features: `[S,F]` or `[S,A,F]`, to make R linear in them, with the weights
+            `params["reward"]`.
         discount: What Γ depends on: `"state-action"`, `"state"`, `"constant"`, or `"transition"`
             for Γ(s,a,s'), which has a parameter for each of `[S,A,S]`.
 
@@ -216,7 +217,9 @@ def tabular(
         template = template.replace(states=states, actions=actions)
     pairs, dtype = template.reward.shape[-2:], template.reward.dtype
     if features is not None:
-        features = jnp.asarray(by_labels(template, features, "features", "S A F"), dtype)
+        features = jnp.asarray(
+            by_labels(template, features_by_pair(template, features), "features", "S A F"), dtype
+        )
         if features.ndim != 3 or features.shape[:2] != pairs:
             raise InputError(
                 f"features has shape {features.shape}, but it must be [{pairs[0]}, {pairs[1]}, F]."

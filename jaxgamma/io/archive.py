@@ -106,7 +106,11 @@ def _timing_of_version_3(shape: tuple[int, ...], discount: Any) -> dict[str, np.
 
 def _pop_timing(arrays: dict[str, Any], shape: tuple[int, ...], version: Any) -> Timing:
     for name in Timing._fields:
-        if name not in arrays or arrays[name].shape != shape:
+        if (
+            name not in arrays
+            or arrays[name].shape[-2:] != shape[-2:]
+            or arrays[name].ndim != len(shape)
+        ):
             raise InputError(
                 f"it has format version {version}, but no array {name} of shape {shape}."
             )

@@ -126,7 +126,7 @@ def table_columns(mdp: MDP) -> dict[str, list[Any]]:
     mdp = jax.device_get(mdp)
     states, actions = labels(mdp.states, mdp.n_states), labels(mdp.actions, mdp.n_actions)
     rows = require_rows(mdp, "A table")
-    steps = rows.listing()
+    steps = rows.listing(mdp.available)
     names = (
         [known[i] for i in column]
         for known, column in zip((states, actions, states), steps[:3], strict=True)

@@ -1,12 +1,13 @@
 """Matrices stored in full."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.linalg.elimination import Solve, eliminate, factorise
+from jaxgamma.linalg.followed import Shared
 from jaxgamma.linalg.lanes import choose, every, largest, matmul, matvec, some, total
 from jaxgamma.linalg.matrix import SINGULAR, Cause, Matrix, Series, size_floor
 from jaxgamma.runtime.backend import on_host, xp
@@ -30,7 +31,9 @@ class Dense(Matrix):
     def _holding(self, entries: Array, factor: Array | None = None) -> Self:
         return type(self)(entries, factor, self.method)
 
-    def for_solving(self, method: Method = PLAIN) -> Matrix:
+    def for_solving(self, method: Method = PLAIN) -> Any:
+        if method.shared and self.factor is not None:
+            return Shared(self.entries, self.factor, method)
         return dataclasses.replace(self, method=method)
 
     def apply(self, x: Array) -> Array:

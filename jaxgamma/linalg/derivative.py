@@ -15,13 +15,14 @@ from jaxtyping import Array, Float
 
 from jaxgamma.linalg.leaky import Leaky
 from jaxgamma.linalg.matrix import Matrix, Square
+from jaxgamma.linalg.sweeps import sum_quickly
 from jaxgamma.runtime.backend import on_host, xp
-from jaxgamma.runtime.kernels import Kernel
+from jaxgamma.runtime.kernels import FastKernel, Kernel
 from jaxgamma.runtime.primitive import tiled
 
 T = TypeVar("T")
 Vector = Float[Array, " S"]
-Backup = Callable[[Any, Vector], tuple[Vector, Matrix | Leaky]]
+Backup = Callable[[Any, Vector], tuple[Vector, Any]]
 
 
 def sum_series(matrix: Square | Leaky, b: Float[Array, "S B"]) -> Float[Array, "S B"]:
@@ -30,9 +31,25 @@ def sum_series(matrix: Square | Leaky, b: Float[Array, "S B"]) -> Float[Array, "
     return xp.where(failed, xp.nan, total)
 
 
-_FORWARD = Kernel(sum_series, "float S", lambda method, matrix, b: (matrix.for_solving(method), b))
+def _sum_quickly(matrix: Any, b: Float[Array, "S B"]) -> Float[Array, "S B"]:
+    if isinstance(matrix, Leaky):
+        matrix = matrix.matrix.transpose() if matrix.transposed else matrix.matrix
+    total, ok = sum_quickly(matrix, b)
+    return xp.where(ok, total, xp.nan)
+
+
+_QUICKLY = FastKernel(_sum_quickly, lambda found: xp.isnan(found[0]))
+_FORWARD = Kernel(
+    sum_series,
+    "float S",
+    lambda method, matrix, b: (matrix.for_solving(method), b),
+    shared=_QUICKLY,
+)
 _BACKWARD = Kernel(
-    sum_series, "float S", lambda method, matrix, b: (matrix.for_solving(method).transpose(), b)
+    sum_series,
+    "float S",
+    lambda method, matrix, b: (matrix.for_solving(method).transpose(), b),
+    shared=_QUICKLY,
 )
 
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.elimination import eliminate
 from jaxgamma.linalg.iterative import laneless
-from jaxgamma.linalg.matrix import Matrix, Product, Series, Square, ordinary_horizon
+from jaxgamma.linalg.matrix import Product, Series, Square, ordinary_horizon
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import when
 from jaxgamma.runtime.method import PLAIN, Method
@@ -33,7 +33,8 @@ _HALF_THE_DIGITS = 2**26  # Over a longer horizon, an ordinary solver loses half
 class Leaky(Product):
     """A square matrix, or its transpose, and the leak of each row of the matrix itself."""
 
-    matrix: Matrix
+    matrix: Any
+    """A `Matrix` or, until `for_solving` forms it, a `Followed`."""
     leak: Vector
     """If it is negative anywhere, the ordinary solver has the last word."""
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})

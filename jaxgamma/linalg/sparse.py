@@ -92,6 +92,9 @@ class Sparse(Iterative):
 
     def for_solving(self, method: Method = PLAIN) -> Matrix:
         small = is_small(len(self.index), self.factor.size)
+        if small and method.shared:
+            unscaled = type(self)(self.index, self.entries, xp.ones_like(self.factor))
+            return Dense(unscaled.in_full(), self.factor).for_solving(method)
         return Dense(self.in_full(), method=method) if small else self.for_host()
 
     def for_host(self) -> Matrix:

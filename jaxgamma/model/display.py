@@ -45,16 +45,18 @@ def summary(mdp: Model) -> str:
     """One line, with the sizes and the range of the discount."""
     if np.ndim(mdp.reward) < 2:  # JAX builds pytrees with placeholders for leaves.
         return f"MDP(reward={mdp.reward!r}, ...)"
-    batch_shape, (n_states, n_actions) = mdp.reward.shape[:-2], mdp.reward.shape[-2:]
+    batch_shape, (n_states, n_actions) = mdp.batch_shape, mdp.reward.shape[-2:]
     batch = f"batch {batch_shape}, " if batch_shape else ""
     size = f"{counted(n_states, 'state')}, {counted(n_actions, 'action')}"
     text = f"MDP({batch}{size}, {mdp.reward.dtype}"
     # The gradient of a model has no booleans for its available actions.
     is_known = not isinstance(mdp.discount, jax.core.Tracer) and mdp.available.dtype == bool
-    if not is_known or mdp.discount.size == 0:
+    if not is_known or 0 in batch_shape:
         return text + ")"
     used = np.asarray(mdp.discount)
-    if used.shape[: mdp.available.ndim] == mdp.available.shape:
-        used = used[np.asarray(mdp.available, bool)]
+    if used.shape[mdp.available.ndim - 2 :][:2] == (n_states, n_actions):
+        shared = tuple(i for i, n in enumerate(used.shape[: mdp.available.ndim]) if n == 1)
+        available = np.asarray(mdp.available).any(shared, keepdims=True)
+        used = used[np.broadcast_to(available, used.shape[: available.ndim])]
     low, high = used.min(), used.max()
     return text + (f", discount {low:g})" if low == high else f", discount {low:g} to {high:g})")

@@ -185,7 +185,7 @@ def transition_rows(mdp: MDP) -> Any:
     if rows is None:
         columns = _probed(undiscounted(mdp), mdp.n_states, mdp.reward.dtype)
         return csr_array(columns, shape[::-1]).T.tocsr()
-    steps = rows.listing()
+    steps = rows.listing(mdp.available)
     places = steps.state * mdp.n_actions + steps.action, steps.next_state
     return csr_array((steps.pick(rows.probability).astype(float), places), shape)
 
@@ -196,7 +196,7 @@ def discounted_rows(mdp: MDP) -> Any:
 
     mdp = with_rows(mdp)
     rows = require_rows(mdp, "K")
-    steps = rows.listing()
+    steps = rows.listing(mdp.available)
     entries = steps.pick(rows.probability) * steps.pick(mdp.discount) * ~mdp.terminal[steps.state]
     places = steps.state * mdp.n_actions + steps.action, steps.next_state
     found = csr_array((entries.astype(float), places), (mdp.reward.size, mdp.n_states))

@@ -1,7 +1,6 @@
 """The model."""
 
 import dataclasses
-import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
@@ -25,6 +24,7 @@ from jaxgamma.model.timing import Timing
 from jaxgamma.model.transitions import form_of
 from jaxgamma.model.validation import check_arguments, explain, normalise
 from jaxgamma.runtime.backend import host, xp
+from jaxgamma.runtime.batch_axes import indexer
 from jaxgamma.runtime.placement import cast, is_cheap_to_read, snapshot, to_device, to_host
 from jaxgamma.text import html_table
 
@@ -48,7 +48,8 @@ class MDP:
 
     Args:
         transition: The probabilities T, as an array `[...,S,A,S]`. Its leading axes are the batch
-            axes. For a large model, give `Successors`, an `Operator`, or a SciPy sparse matrix
+            axes. An axis of length 1, as in `transition[None]`, is shared and never copied.
+            For a large model, give `Successors`, an `Operator`, or a SciPy sparse matrix
             `[S·A,S]` whose row s·A + a belongs to action a in state s.
         reward: The reward R, which is paid at once. It is a number, or has the batch axes followed
             by `[S]`, `[S,A]` or `[S,A,S]`. A reward of −inf marks an action as unavailable.
@@ -73,7 +74,7 @@ class MDP:
     """
 
     transition: Any
-    """The probabilities. Each row sums to 1, or to 0 if its action is unavailable."""
+    """The probabilities. Each row sums to 1. That of an unavailable action may sum to 0."""
     reward: Float[Array, "... S A"]
     """The expected reward; zero where the action is unavailable."""
     discount: Float[Array, "... S A"] | Float[Array, "... S A S"]
@@ -147,7 +148,9 @@ class MDP:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return self.reward.shape[:-2]
+        """An array that the instances share along one of these axes has the length 1 there."""
+        own, whole = self.reward.shape[:-2], self.terminal.shape[:-1]
+        return own if own == whole else np.broadcast_shapes(own, whole)
 
     def replace(self, **fields: Any) -> "MDP":
         """A copy of the model, with some of the constructor's arguments changed.
@@ -156,6 +159,9 @@ class MDP:
         transitions. If those need a reward that the model was never given, you must pass `reward`
         too. The steps that end an episode keep their discount of 0. To change which steps those
         are, pass both `ends` and `discount`.
+
+        The new arguments may be batches, if the model has an axis for them. For one environment
+        under many discounts, write `mdp[None].replace(discount=gammas)`.
 
         In continuous time, `reward` and `discount` are those of one jump, as the model's fields
         are, and the jumps keep their durations. To change a rate, call `from_rates` again.
@@ -211,21 +217,13 @@ class MDP:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> Self:
-        """Index the batch axes, as NumPy would."""
-        if not self.batch_shape:
-            raise IndexError("This is a single model, with no batch axis.")
+        """Index the batch axes, as NumPy would. `mdp[None]` adds one."""
         parts = index if isinstance(index, tuple) else (index,)
-        parts = tuple(np.asarray(x) if isinstance(x, list) else x for x in parts)
-        # JAX clamps an index that is out of range, so NumPy judges it first.
-        concrete = (
-            np.zeros(x.shape, x.dtype) if isinstance(x, jax.core.Tracer) else x for x in parts
-        )
-        operator.getitem(np.broadcast_to(0, self.batch_shape), tuple(concrete))
-        rank, dots = len(self.batch_shape), any(x is Ellipsis for x in parts)
-
-        def pick(x: Array) -> Array:
-            return x[parts + (slice(None),) * (x.ndim - rank) * dots]
-
+        if not self.batch_shape and any(x is not None and x is not Ellipsis for x in parts):
+            raise IndexError("This is a single model, with no batch axis.")
+        if form_of(self.transition).rows is None and any(x is None for x in parts):
+            raise InputError("A model with an Operator has no batch axes. Use jax.vmap.")
+        pick = indexer(parts, self.batch_shape)
         if is_cheap_to_read((self, [x for x in parts if isinstance(x, jax.Array)])):
             return to_device(jax.tree.map(pick, to_host(self)), like=self)
         return jax.tree.map(pick, self)
@@ -275,6 +273,7 @@ def timed(mdp: MDP, timing: Timing, repaid: bool = False) -> MDP:
     arrays = timing, mdp.reward
     with host(concrete := is_cheap_to_read(arrays)):
         timing, reward = to_host(arrays) if concrete else arrays
-        timing = Timing(*(xp.broadcast_to(x, reward.shape).astype(reward.dtype) for x in timing))
+        pairs = form_of(mdp.transition).checked_shape()[:-1]
+        timing = Timing(*(x.astype(reward.dtype) + xp.zeros(pairs, reward.dtype) for x in timing))
         timing = timing.paying(reward) if repaid else timing
     return unchecked(mdp, _timing=to_device(timing, like=mdp) if concrete else timing)

@@ -12,6 +12,7 @@ from jaxgamma.model.arrays import as_array
 from jaxgamma.model.labels import (
     Axis,
     Numbering,
+    count_axes,
     from_polars,
     has_labels,
     in_order,
@@ -19,6 +20,7 @@ from jaxgamma.model.labels import (
     labels,
 )
 from jaxgamma.model.mdp import MDP
+from jaxgamma.runtime.placement import broadcast
 
 _OMITTED = -1
 
@@ -37,6 +39,14 @@ def by_labels(mdp: MDP, x: Any, argument: str, axes: str) -> Any:
         return as_array(argument, x)
     known = {"S": Axis(states_of(mdp)), "A": Axis(actions_of(mdp))}
     return in_order(argument, x, [known.get(axis) for axis in axes.split()])[0]
+
+
+def features_by_pair(mdp: MDP, features: Any) -> Any:
+    """`[S,F]` as `[S,A,F]`, and anything else as it is."""
+    if count_axes(features) != 2:
+        return features
+    features = by_labels(mdp, features, "features", "S F")
+    return broadcast(features[:, None], (len(features), mdp.n_actions, features.shape[1]))
 
 
 def _keyed(mdp: MDP, x: Any, argument: str) -> dict[int, Any] | None:

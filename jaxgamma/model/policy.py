@@ -8,7 +8,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.errors import InputError
-from jaxgamma.linalg.lanes import choose
+from jaxgamma.linalg.derivative import with_derivatives_of
+from jaxgamma.linalg.followed import Followed
+from jaxgamma.linalg.lanes import choose, total
 from jaxgamma.linalg.leaky import Leaky
 from jaxgamma.linalg.matrix import Matrix
 from jaxgamma.model.batches import Batched, joint_batch_shape
@@ -23,8 +25,9 @@ from jaxgamma.model.dynamics import (
 from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.model.naming import numbered_policy
+from jaxgamma.model.transitions import form_of
 from jaxgamma.model.validation import divisor, flushed, non_negative, sums_to_one
-from jaxgamma.runtime.backend import stop_gradient, xp
+from jaxgamma.runtime.backend import on_host, stop_gradient, xp
 from jaxgamma.runtime.method import PLAIN, Method
 from jaxgamma.runtime.placement import cast, known_value
 
@@ -58,6 +61,16 @@ def is_deterministic(policy: Any) -> bool:
     return not jnp.issubdtype(policy.dtype, jnp.floating)
 
 
+def is_solution(x: Any) -> bool:
+    """Whether it is the result of a solver, which may stand for its policy."""
+    return isinstance(x, tuple) and {"policy", "status"} <= set(getattr(x, "_fields", ()))
+
+
+def is_plan(x: Any) -> bool:
+    """Whether it is a solution that has a policy for each step."""
+    return is_solution(x) and np.ndim(getattr(x, "utility", 0)) == np.ndim(x.status) + 2
+
+
 def check_policy(mdp: MDP, policy: Any, name: str = "policy", steps: int = 0) -> Batched:
     """The policy as an array. It has `steps` axes of its own before that of the states."""
     require_model(mdp)
@@ -69,7 +82,12 @@ def check_policy(mdp: MDP, policy: Any, name: str = "policy", steps: int = 0) ->
         raise InputError(
             f"{name} is a function, but that is allowed only for a finite number of steps."
         )
-    policy = numbered_policy(mdp, policy, name)
+    if is_plan(policy) and not steps:
+        raise InputError(
+            f"{name} is a solution of solve_finite, which changes with the step. Give it to "
+            "evaluate_finite, or take one step of it, as in solution.policy[0]."
+        )
+    policy = numbered_policy(mdp, policy.policy if is_solution(policy) else policy, name)
     if policy.dtype == bool:
         raise InputError(f"{name} holds booleans. Give integer actions or float probabilities.")
     deterministic = is_deterministic(policy)
@@ -108,25 +126,46 @@ def _warn_of_unavailable_actions(mdp: MDP, policy: Any, name: str) -> None:
 
 def follow(mdp: MDP, policy: Policy) -> Chain:
     """Mix K = Γ·T, and R, by the policy. Mixing Γ and T apart would be wrong."""
+    matrix, reward, impossible = _followed(mdp, policy)
+    return Chain(matrix.formed(), reward, impossible)
+
+
+def unmasked_matrix(mdp: MDP, policy: Policy) -> Matrix:
+    """The matrix of `follow`, with any finite row where the policy cannot be followed.
+
+    Nothing ends at a terminal state. It does not depend on the reward, so rewards can share it.
+    """
+    has_rows = form_of(mdp.transition).rows is not None
+    bare = unchecked(
+        mdp,
+        reward=xp.zeros_like(mdp.reward),
+        available=xp.ones_like(mdp.available) if has_rows else mdp.available,
+        terminal=xp.zeros_like(mdp.terminal),
+    )
+    return follow(bare, policy).matrix
+
+
+def _followed(mdp: MDP, policy: Policy) -> tuple[Followed, Array, Array]:
     valid = is_valid(mdp)
     reward = xp.where(valid, mdp.reward, 0)
     if is_deterministic(policy):
         possible = choose(mdp.available, policy) & valid
         action = xp.where(possible, policy.astype(xp.int32), -1)
-        return Chain(discounted(mdp).take(action), choose(reward, action), ~possible)
+        return Followed(discounted(mdp), action), choose(reward, action), ~possible
     weights, possible = _checked(mdp, policy, valid)
-    return Chain(discounted(mdp).mix(weights), (weights * reward).sum(1), ~possible)
+    return Followed(discounted(mdp), weights), total((weights * reward).T), ~possible
 
 
 def follow_for_ever(mdp: MDP, policy: Policy) -> LeakyChain:
-    """As `follow`, for a sum over all the steps to come."""
-    (matrix, reward, impossible), lacking = follow(mdp, policy), leak(mdp)
+    """As `follow`, for a sum over all the steps to come. Only a kernel forms its matrix."""
+    (matrix, reward, impossible), lacking = _followed(mdp, policy), leak(mdp)
     if is_deterministic(policy):
         lacking = choose(lacking, policy)
     else:
-        weights = stop_gradient(probabilities(mdp, policy))
-        lacking = xp.where(weights > 0, weights * lacking, 0).sum(1)
-    return LeakyChain(Leaky(matrix, xp.where(impossible, 1, lacking)), reward, impossible)
+        weights = stop_gradient(matrix.choice)
+        lacking = total(xp.where(weights > 0, weights * lacking, 0).T)
+    leaky = Leaky(matrix.formed() if on_host() else matrix, xp.where(impossible, 1, lacking))
+    return LeakyChain(leaky, reward, impossible)
 
 
 def probabilities(mdp: MDP, policy: Policy) -> Float[Array, "S A"]:
@@ -138,12 +177,19 @@ def probabilities(mdp: MDP, policy: Policy) -> Float[Array, "S A"]:
 
 def _checked(mdp: MDP, policy: Float[Array, "S A"], valid: Array) -> tuple[Array, Array]:
     policy = flushed(policy)
-    legal = non_negative(policy) & (mdp.available | (policy <= 0))
-    possible = legal.all(1) & sums_to_one(policy.sum(1)) & valid
+    is_proper = non_negative(policy).all(1) & sums_to_one(total(policy.T))
+    possible = is_proper & (mdp.available | (policy <= 0)).all(1) & valid
     if is_continuous(mdp) and mdp.discount.ndim == 2:
         possible &= ~may_wait_for_ever(mdp, policy, mdp.discount == 1)
-    weights = xp.where(possible[:, None] & mdp.available & (policy >= 0), policy, 0)
-    return weights / divisor(weights.sum(1, keepdims=True)), possible
+    kept = xp.where(is_proper[:, None] & (policy >= 0), policy, 0)
+    # The sum is the same without the mask, and models that share the policy then share it too.
+    allowed = with_derivatives_of(_masked_sum, (kept, mdp.available), total(kept.T))
+    weights = kept / divisor(allowed)[:, None]
+    return xp.where(possible[:, None] & mdp.available, weights, 0), possible
+
+
+def _masked_sum(arrays: tuple[Array, Array]) -> Float[Array, " S"]:
+    return xp.where(arrays[1], arrays[0], 0).sum(1)
 
 
 def may_wait_for_ever(mdp: MDP, policy: Array, among: Any = True) -> Bool[Array, " S"]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.errors import InputError
@@ -23,7 +24,7 @@ from jaxgamma.model.validation import (
     describe,
     first_fault,
 )
-from jaxgamma.runtime.backend import certainly, host, stop_gradient, xp
+from jaxgamma.runtime.backend import certainly, host, on_host, stop_gradient, xp
 from jaxgamma.runtime.placement import is_cheap_to_read, snapshot, to_host
 
 _MOST_DECIMALS = 7
@@ -119,7 +120,7 @@ class _Jumps(NamedTuple):
     rows: Listed
     """Each has a place for the return to its own state."""
     rates: Float[Array, "... S A J"]
-    """0 for an unavailable action, and for a return unless no jump leaves."""
+    """0 where `available` is False, and for a return unless no jump leaves."""
     total: Float[Array, "... S A"]
     """The sum of `rates`."""
     q: Float[Array, "... S A"]
@@ -132,10 +133,11 @@ class _Jumps(NamedTuple):
 
     @classmethod
     def of(cls, given: Arguments) -> "_Jumps":
-        rows = given.rows.with_returns()
         reward, alpha = given.reward[..., 0], given.discount[..., 0]
+        batch = np.broadcast_shapes(alpha.shape, given.available.shape)[:-2]
+        rows = given.rows.broadcast_to(batch, alpha.dtype).with_returns()  # Rewards share them.
         available = given.available & (reward != -xp.inf)
-        rates = xp.where(rows.returns() | ~rows.spread(available), 0, rows.probability)
+        rates = xp.where(rows.returns() | ~rows.spread(given.available), 0, rows.probability)
         leaving = rows.total(xp.where(_is_rate(rates), rates, 0))
         # Where no jump leaves, a return to the same state keeps T = rates/q and its derivative
         # defined. Repeated entries share its rate.
@@ -166,6 +168,10 @@ class _Jumps(NamedTuple):
 
     def faults(self) -> list[Fault]:
         wrong, dtype = ~_is_rate(self.rates), self.total.dtype
+        if on_host() and wrong.any():  # The message names the entry.
+            wrong = wrong & self.rows.spread(self.available)
+        else:
+            wrong = self.rows.any(wrong) & self.available
         unpaid = self.available & ~(self.reward_rate < xp.inf)
         stopped = self.available & ~self.has_speed()
         lost = self.available & (self.alpha != 0) & (self.discount() == 1)

@@ -32,6 +32,8 @@ class Model(Protocol):
     @property
     def available(self) -> Array: ...
     @property
+    def batch_shape(self) -> tuple[int, ...]: ...
+    @property
     def ends(self) -> Array | None: ...
     @property
     def states(self) -> Names: ...
@@ -47,14 +49,16 @@ def originals_of(given: Arguments, **arguments: Any) -> dict[str, Array]:
     A reward is stored as its mean. With `Successors`, a vector over tomorrow's states is stored as
     its entries at the listed ones.
     """
-    *batch, n_states, _ = given.available.shape
+    *batch, n_states, _ = given.rows.checked_shape()[:-1]
     originals = {}
     if given.reward.shape[-1] > 1:
         originals["reward"] = xp.where(given.rows.spread(given.available), given.reward, -xp.inf)
     for name, x in arguments.items():
         shape = () if x is None else view_as_array(name, x).shape[len(batch) :]
         if not given.rows.complete and n_states > 1 and shape == (1, 1, n_states):
-            originals[name] = xp.broadcast_to(xp.array(x, given.reward.dtype), (*batch, *shape))
+            originals[name] = xp.array(x, given.reward.dtype) + xp.zeros(
+                (*batch, *shape), given.reward.dtype
+            )
     return originals
 
 
@@ -106,7 +110,7 @@ def rederived(mdp: Model, fields: dict[str, Any]) -> dict[str, Any]:
 
 def _like(mask: Any, other: Array) -> Array:
     try:
-        return jnp.broadcast_to(mask, other.shape) != 0
+        return jnp.broadcast_arrays(mask, other)[0] != 0
     except ValueError:
         return jnp.zeros_like(other)  # The constructor names the shapes.
 
@@ -117,9 +121,9 @@ def carry_over(name: str, x: Array, old: Form, new: Form) -> Array:
     if tomorrow or old.carries_by_slot(new):
         return x
     if old.rows is not None and new.rows is not None:
-        if old.checked_shape()[:-1] != new.checked_shape()[:-1]:
+        if not _are_alike(old.checked_shape(), new.checked_shape()):
             return x  # The constructor names the shapes.
-        rows = new.rows.broadcast_to(x.shape[:-3], x.dtype)
+        rows = new.rows.broadcast_to(new.checked_shape()[:-3], x.dtype)
         if old.rows.complete:
             return rows.gather(x)
         if x.ndim == 3 and is_cheap_to_read((old.rows, rows, x)):
@@ -129,6 +133,12 @@ def carry_over(name: str, x: Array, old: Form, new: Form) -> Array:
         f"{name} was given by next state, and does not carry over to this form of transition. "
         f"Give {name} too."
     )
+
+
+def _are_alike(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+    """Whether two transitions have the same states and actions, and batch axes that broadcast."""
+    fits = (n == m or 1 in (n, m) for n, m in zip(old[:-3], new[:-3], strict=True))
+    return len(old) == len(new) and old[-3:-1] == new[-3:-1] and all(fits)
 
 
 def _by_step(name: str, x: Any, old: Listed, new: Listed) -> Any:

@@ -30,7 +30,7 @@ def stack(models: Iterable[MDP]) -> MDP:
             if own != first:
                 raise InputError(f"models[{number}] has {what} {own}, but models[0] has {first}.")
     with host(concrete := is_cheap_to_read(models)):
-        alike = _stored_alike(to_host(models) if concrete else models)
+        alike = _stored_alike([_expanded(x) for x in (to_host(models) if concrete else models)])
         if len(set(map(jax.tree.structure, alike))) > 1:
             raise InputError("These models store their transitions or rewards in different ways.")
         stacked = jax.tree.map(lambda *x: xp.stack(x), *alike)
@@ -44,9 +44,14 @@ def _traits(mdp: MDP) -> tuple[object, ...]:
     form, time = form_of(mdp.transition), "discrete" if mdp._timing is None else "continuous"
     if form.rows is None:
         raise InputError("A model with an Operator has no batch axes. Use jax.vmap.")
-    shape = form.checked_shape()
+    shape = mdp.batch_shape + form.checked_shape()[-3:]
     kind = "dense" if form.rows.complete else type(mdp.transition).__name__
     return shape, mdp.states, mdp.actions, kind, time
+
+
+def _expanded(mdp: MDP) -> MDP:
+    batch = mdp.batch_shape
+    return jax.tree.map(lambda x: xp.broadcast_to(x, batch + x.shape[len(batch) :]), mdp)
 
 
 def _stored_alike(models: list[MDP]) -> list[MDP]:

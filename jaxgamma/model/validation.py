@@ -4,6 +4,8 @@ A bad concrete value raises an error that names its place. Under `jit` it makes 
 On the host, passes over the transitions are skipped where a minimum shows that all is well.
 """
 
+import functools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,13 +16,16 @@ from jaxtyping import Array, Bool, Float
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import view_as_array, working_dtype
 from jaxgamma.model.transitions.form import Listed
-from jaxgamma.runtime.backend import certainly, host, stop_gradient, traced_once, xp
+from jaxgamma.runtime.backend import certainly, host, on_host, stop_gradient, traced_once, xp
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import broadcast, cast, is_cheap_to_read
 
 
 class Arguments(NamedTuple):
-    """All have the same batch axes. A last axis of length 1 means "whatever the next state"."""
+    """Each has its own batch axes, broadcast with those of `rows` and no further.
+
+    A last axis of length 1 means "whatever the next state".
+    """
 
     rows: Listed
     reward: Float[Array, "... S A #J"]
@@ -46,25 +51,28 @@ def check_arguments(
         ends = _with_axes("ends", ends, shape, 0, 3)
         batches.append(ends.shape[:-3])
     try:
-        batch = np.broadcast_shapes(*batches)
+        np.broadcast_shapes(*batches)
     except ValueError:
         raise InputError(
             f"The batch axes of the arguments differ: {batches}. "
             "Each array's first axes are its batch axes, so pass an array that all models share "
             "as x[None]."
         ) from None
-    rows, pairs = rows.broadcast_to(batch, dtype), batch + shape[-3:-1]
+    rows = rows.broadcast_to(shape[:-3], dtype)
+
+    def expanded(x: Any, *core: int) -> Array:
+        return broadcast(x, np.broadcast_shapes(shape[:-3], x.shape[: len(shape) - 3]) + core)
 
     def spread(x: Any) -> Array:
         x = cast(x, dtype)
         if x.shape[-1] == 1:
-            return broadcast(x, (*pairs, 1))
+            return expanded(x, *shape[-3:-1], 1)
         if _is_tomorrows(x, shape):
             with host(is_cheap_to_read((rows, x))):
                 x = rows.gather(x)
-        return broadcast(x, rows.probability.shape)
+        return expanded(x, *rows.probability.shape[-3:])
 
-    mask, ends = broadcast(cast(mask, bool), pairs), None if ends is None else spread(ends)
+    mask, ends = expanded(cast(mask, bool), *shape[-3:-1]), None if ends is None else spread(ends)
     return Arguments(rows, spread(rewards), spread(discounts), mask, ends)
 
 
@@ -82,8 +90,8 @@ def _with_axes(name: str, x: Any, shape: tuple[int, ...], least: int, most: int)
     if not (fits or x.ndim == 0 or (most == 3 and _is_tomorrows(x, shape))):
         shapes = (str(shape[: rank + n]) for n in range(least, most + 1))
         hint = " Batch axes come first, and may have length 1." if rank else ""
-        if not rank and any(x.shape[-n:] == shape[:n] for n in (1, 2, 3) if n < x.ndim):
-            hint = " For a batch that shares one transition, pass transition[None]."
+        if x.ndim > rank:
+            hint += " To add a batch axis, write transition[None] or mdp[None].replace(...)."
         raise InputError(
             f"{name} has shape {x.shape}, but with a transition of shape {shape} it "
             f"must be {' or '.join(shapes)}.{hint}"
@@ -105,7 +113,8 @@ class Fault(NamedTuple):
     """What the message says after naming the place."""
 
     def value_at(self, index: tuple[int, ...]) -> Any:
-        return np.asarray(jax.lax.stop_gradient(self.values))[index].tolist()
+        values = np.asarray(jax.lax.stop_gradient(self.values))
+        return values[tuple(i % n for i, n in zip(index, values.shape, strict=False))].tolist()
 
 
 def first_fault(faults: Iterable[Fault]) -> tuple[Fault, tuple[int, ...]] | None:
@@ -121,7 +130,8 @@ def first_fault(faults: Iterable[Fault]) -> tuple[Fault, tuple[int, ...]] | None
 
 def at_fault(faults: Iterable[Fault], rank: int = 0) -> Bool[Array, "..."]:
     """Which instances have any. The first `rank` axes are batch axes."""
-    return xp.stack([f.where.any(tuple(range(rank, f.where.ndim))) for f in faults]).any(0)
+    each = (f.where.any(tuple(range(rank, f.where.ndim))) for f in faults)
+    return functools.reduce(operator.or_, each)
 
 
 def non_negative(x: Array) -> Array:
@@ -162,12 +172,17 @@ def _availability(given: Arguments) -> Bool[Array, "... S A"]:
     return given.available & rows.any(~forbidden) & ~rows.any(forbidden & (rows.probability > 0))
 
 
-def _faults(given: Arguments, available: Array, total: Array) -> Iterator[Fault]:
+def _faults(
+    given: Arguments, available: Array, total: Array, by_entry: bool = False
+) -> Iterator[Fault]:
+    """Unless `by_entry`, a fault marks whole rows, so that shared transitions are not expanded."""
     rows, reward, discount, _, ends = given
     probability, targets, n_states = rows.probability, rows.targets, available.shape[-2]
 
     def used(wrong: Array) -> Array:
-        return wrong & (available[..., None] if wrong.shape[-1] == 1 else rows.spread(available))
+        if wrong.shape[-1] == 1:
+            return wrong & available[..., None]
+        return wrong & rows.spread(available) if by_entry else rows.any(wrong) & available
 
     if not rows.complete and not certainly(lambda: 0 <= targets.min() <= targets.max() < n_states):
         missing = used((probability != 0) & ((targets < 0) | (targets >= n_states)))
@@ -190,20 +205,41 @@ def _faults(given: Arguments, available: Array, total: Array) -> Iterator[Fault]
     yield Fault(~available.any(-1), "available", total[..., 0], text)
 
 
+def _cleaned(rows: Listed, total: Array, kept: Any) -> Array:
+    """Rows that sum to 1. A row that is no distribution, or is not `kept`, becomes zeros.
+
+    Bad values go before any arithmetic, or their NaN would reach shared gradients.
+    """
+    probability, kept = rows.probability, kept & sums_to_one(total)
+    if not certainly(lambda: kept.all() and _is_zero_or_normal(probability)):
+        kept &= ~rows.any(~non_negative(probability))
+        probability = flushed(xp.where(rows.spread(kept) & (probability >= 0), probability, 0))
+        total = rows.total(probability)
+    return rows.divided(probability, divisor(total))
+
+
+def _unmasked(available: Array, total: Array) -> Any:
+    """The rows that some instance may use. Only the host can know, without copying them all."""
+    if not on_host():
+        return True
+    shared = tuple(i for i, n in enumerate(total.shape) if n == 1)
+    return available.any(shared, keepdims=True)
+
+
 @traced_once
 def normalise(given: Arguments) -> tuple[tuple[Any, ...], Bool[Array, "..."]]:
-    """A model's arrays in stored form, and which instances are valid. The others get NaN."""
-    rows, available = given.rows, _availability(given)
-    probability, by_entry, rank = rows.probability, rows.by_entry, available.ndim - 2
-    total = rows.total(probability)
-    valid = ~at_fault(_faults(given, available, total), rank)
+    """A model's arrays in stored form, and which instances are valid. The others get NaN.
 
-    # Bad values go before any arithmetic, or their NaN would reach shared gradients.
-    used = available & valid[..., None, None]
-    if not certainly(lambda: used.all() and _is_zero_or_normal(probability)):
-        probability = flushed(xp.where(rows.spread(used) & (probability >= 0), probability, 0))
-        total = rows.total(probability)
-    probability = rows.divided(probability, divisor(total))
+    In a traced program, the stored transition depends on nothing but the given one. So `vmap` over
+    a reward or a discount does not copy it.
+    """
+    rows, available = given.rows, _availability(given)
+    by_entry, rank, total = rows.by_entry, available.ndim - 2, rows.total(rows.probability)
+    valid = ~at_fault(_faults(given, available, total), rank)
+    probability = _cleaned(rows, total, _unmasked(available, total))
+
+    all_valid = certainly(valid.all)
+    used = available if all_valid else available & valid[..., None, None]
     reward = xp.where(xp.isfinite(given.reward), given.reward, 0)
     reward = reward[..., 0] if reward.shape[-1] == 1 else rows.total(probability * reward)
     reward = flushed(xp.where(used, reward, 0))
@@ -211,18 +247,20 @@ def normalise(given: Arguments) -> tuple[tuple[Any, ...], Bool[Array, "..."]]:
     discount, ends = flushed(xp.where(usable, given.discount, 0)), given.ends
     if ends is not None:
         ends = xp.where((ends >= 0) & (ends <= 1), ends, 0)
-        alike = ends.shape == discount.shape
+        alike = ends.shape[-1] == discount.shape[-1]
         discount = discount * (1 - ends) if alike else by_entry(discount) * by_entry(1 - ends)
         ends = ends[..., 0] if ends.shape[-1] == 1 else ends
 
-    terminal = (reward == 0).all(-1)
+    terminal = (reward == 0).all(-1) & xp.ones_like(valid)[..., None]
     if certainly(lambda: not (terminal.any() and (discount == 1).any())):
         terminal = xp.zeros_like(terminal)
     else:
-        stays = rows.returns() & (by_entry(discount) == 1)
-        terminal &= ~rows.any((probability != 0) & ~stays).any(-1)
+        happens, changes = probability != 0, discount != 1
+        changes = changes[..., 0] if changes.shape[-1] == 1 else rows.any(happens & changes)
+        terminal &= ~(used & (rows.any(happens & ~rows.returns()) | changes)).any(-1)
 
-    reward = nan_where(~valid[..., None, None], reward, given, rank)
+    if not all_valid:
+        reward = nan_where(~valid[..., None, None], reward, given, rank)
     discount = discount[..., 0] if discount.shape[-1] == 1 else discount
     transition = rows.holding(probability).transition
     return (transition, reward, discount, available, terminal, ends), valid
@@ -234,7 +272,7 @@ def explain(
     """The first bad value: its place, what it is, and the way out."""
     given = stop_gradient(given)
     rows, available = given.rows, _availability(given)
-    found = first_fault(_faults(given, available, rows.total(rows.probability)))
+    found = first_fault(_faults(given, available, rows.total(rows.probability), by_entry=True))
     assert found is not None
     return describe(*found, rows, states, actions)
 
@@ -250,7 +288,7 @@ def describe(
     axes = [("state", states), ("action", actions)]
     if fault.where.shape[rank + 2 :] not in ((), (1,)):
         axes.append((rows.slot_name, states if rows.slot_name == "next_state" else None))
-        index = rows.locate(index)
+        index = rows.broadcast_to(fault.where.shape[:rank], rows.probability.dtype).locate(index)
     place = [f"instance={index[0] if rank == 1 else index[:rank]}"] if rank else []
     for (axis, names), i in zip(axes, index[rank:], strict=False):
         place.append(f"{axis}={names[i]!r}" if names else f"{axis}={i}")

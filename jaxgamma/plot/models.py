@@ -98,7 +98,7 @@ def graph(mdp: MDP, policy: Any = None, ax: Axes | None = None) -> Axes:
     discount = np.broadcast_to(
         np.asarray(mdp.discount).reshape(*reward.shape, -1), transition.shape
     )
-    steps = np.argwhere(transition > 0)
+    steps = np.argwhere((transition > 0) & np.asarray(mdp.available)[..., None])
     if len(steps) > _MAX_ARROWS:
         raise InputError(f"A graph shows at most {_MAX_ARROWS} arrows, not {len(steps)}.")
 

@@ -5,6 +5,7 @@ the length 1. *Rows* are arrays that have exactly one such axis.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -32,6 +33,31 @@ def with_more_axes(tree: T, count: int) -> T:
     return jax.tree.map(
         lambda x: x[(None,) * count] if hasattr(x, "shape") else np.full((1,) * count, x), tree
     )
+
+
+def indexer(index: tuple[Any, ...], shape: tuple[int, ...]) -> Callable[[Any], Any]:
+    """Applies a NumPy index to batch axes of that shape. What was shared stays shared."""
+    parts = [np.asarray(x) if isinstance(x, list) else x for x in index]
+    # JAX clamps an index that is out of range, so NumPy judges it first.
+    known = (np.zeros(x.shape, x.dtype) if isinstance(x, jax.core.Tracer) else x for x in parts)
+    operator.getitem(np.broadcast_to(0, shape), tuple(known))
+
+    def as_integers(x: Any) -> Any:
+        return np.nonzero(x) if getattr(x, "dtype", None) == np.bool_ and x.ndim else (x,)
+
+    parts = [y for x in parts for y in as_integers(x)]
+    rest = [slice(None)] * (len(shape) - sum(x is not None and x is not Ellipsis for x in parts))
+    parts = [y for x in parts for y in (rest if x is Ellipsis else [x])]
+
+    def pick(array: Any) -> Any:
+        is_shared = (n != m for n, m in zip(array.shape, shape, strict=False))
+        return array[tuple(_only_row(x) if x is not None and next(is_shared) else x for x in parts)]
+
+    return pick
+
+
+def _only_row(index: Any) -> Any:
+    return slice(None) if isinstance(index, slice) else np.zeros((1,) * np.ndim(index), int)[()]
 
 
 def over_batch(f: Callable[..., T], rank: int, *args: Any) -> T:

@@ -22,6 +22,7 @@ T = TypeVar("T")
 # The entries for one CPU device in one call. They take a few milliseconds, which hide the dispatch.
 _SHARE_ENTRIES = 2**20
 _IN_FLIGHT = 3
+_TINY = 2**10  # A shared array with more entries is uploaded once, and not with every chunk.
 
 
 def in_chunks(
@@ -38,6 +39,13 @@ def in_chunks(
     varies = tuple(len(x) == count for x in leaves)
     shapes = shapes_of([jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in leaves])
     program = kept(_program, one, tree, varies, platform, width, tuple(options.items()), shapes)
+
+    with jax.set_mesh(None):
+        everywhere = NamedSharding(local_mesh(platform), PartitionSpec())
+        leaves = [
+            x if is_own or x.size < _TINY else jax.device_put(x, everywhere)
+            for x, is_own in zip(leaves, varies, strict=True)
+        ]
 
     def launch(start: int) -> tuple[list[range], Any]:
         """The instances that each device got, and the results."""

@@ -23,8 +23,10 @@ from jaxgamma.runtime.batch_axes import (
 )
 from jaxgamma.runtime.chunks import in_chunks
 from jaxgamma.runtime.compiling import OLDER_EMITTERS, bounded_jit
+from jaxgamma.runtime.parallel import local_mesh
 from jaxgamma.runtime.placement import is_concrete, platform_of, snapshot, to_device, to_host
 from jaxgamma.runtime.routes import (
+    FEW,
     LARGE,
     Call,
     Needs,
@@ -58,16 +60,19 @@ def dispatch(
     retry: Retry = Retry(),  # noqa: B008  It is immutable.
     needs: Needs = Needs.NOTHING,
     steps: int = 1,
+    shares: bool = False,
 ) -> T:
     """`one(*args)` for each instance. Each argument has its rank of batch axes, which broadcast.
 
-    `one` is written on `xp`. `needs` and `steps` describe it, as in `Call`.
+    `one` is written on `xp`. `needs` and `steps` describe it, as in `Call`. It `shares` if, under
+    `vmap`, it makes no copy of transitions that its instances share.
     """
     if not is_concrete(args):
         return _as_one_program(one, ranks, *args)
     call = _describe(args, ranks)._replace(
         needs=needs, steps=steps, has_fast_kernel=retry.after_fast is not None
     )
+    call = call._replace(is_shared=call.is_shared and shares)
     route = choose_route(call, forced().route)
     if route.place in (Place.TRACED, Place.CALLBACK) and not (retry.after_general and call.count):
         with force_route(forced().route or route):
@@ -87,10 +92,14 @@ def dispatch(
 def _describe(args: Sequence[Any], ranks: tuple[int, ...]) -> Call:
     pairs = [(x, rank) for arg, rank in zip(args, ranks, strict=True) for x in jax.tree.leaves(arg)]
     count = math.prod(np.broadcast_shapes(*{np.shape(x)[:rank] for x, rank in pairs}))
-    entries = max(math.prod(np.shape(x)[rank:]) for x, rank in pairs)
+    entries, copies = max(
+        (math.prod(np.shape(x)[n:]), math.prod(np.shape(x)[:n])) for x, n in pairs
+    )
     matrix, platform = stored_in(args), forced().method(platform_of(args)).platform
     is_wide = platform == "gpu" and not any(ranks) and matrix.is_wide()
-    return Call(count, entries, False, platform, matrix.storage, is_wide)
+    return Call(
+        count, entries, False, platform, matrix.storage, is_wide, is_shared=count > FEW * copies
+    )
 
 
 def _with_one_rank(args: Sequence[Any], ranks: tuple[int, ...]) -> list[Any]:
@@ -127,7 +136,7 @@ class _PlainCall:
         return hand_on(self._generally if is_fast_only else self._in_numpy, rows, found, unsettled)
 
     def _generally(self, *rows: Any) -> Any:
-        call = self.call._replace(count=count_of(rows), has_fast_kernel=False)
+        call = self.call._replace(count=count_of(rows), has_fast_kernel=False, is_shared=False)
         return self.by(choose_route(call), *rows)
 
     def _in_numpy(self, *rows: Any) -> Any:
@@ -144,7 +153,13 @@ class _PlainCall:
         args, entries = self.tree.unflatten(rows), self.call.entries
         if route.place is not Place.CHUNKS:
             return _as_one_program(one, (1,) * len(args), *snapshot(args))
-        width = forced().method(self.backend, route.fast).tile_width(self.n_states, entries)
+        method = forced().method(self.backend, route.fast)
+        width = method.tile_width(self.n_states, entries)
+        if self.call.is_shared and all(len(x) == 1 for x in rows if x[0].size == entries):
+            each = -(-count_of(rows) // local_mesh(self.backend).size)
+            widest = dataclasses.replace(method, shared=True).tile_width(self.n_states, entries)
+            width = 1 << min((each - 1).bit_length(), widest.bit_length() - 1)
+            return in_chunks(one, args, self.backend, max(width, FEW), entries)
         # With lanes and more than 8 states, the older emitters make slower code.
         options = OLDER_EMITTERS if route.fast and (self.n_states <= 8 or width == 1) else {}
         return in_chunks(one, args, self.backend, width, entries, **options)

@@ -47,6 +47,8 @@ class Kernel(Generic[T]):
     prepare: Callable[..., tuple[Any, ...]] = lambda method, *args: args
     """From the method and one instance's arguments, which have no lanes, to those of `run`."""
     fast: FastKernel | None = None
+    shared: FastKernel | None = None
+    """For instances that share their transitions. It has lanes, and `Method.shared` is set."""
     in_numpy: bool = False
     """Whether `run` is written in NumPy, without lanes. A traced program calls back to it."""
 
@@ -89,7 +91,11 @@ class Launch:
         """The results for all the instances that one device has. This chooses the method."""
         count, kernel, n_states = count_of(rows), self.kernel, self.sizes[0]
         method = self.forced.method(platform)
-        call = self._describe(method, rows)
+        fast = dataclasses.replace(method, fast=True, shared=True)
+        if not (kernel.shared and self._shares_transitions(fast, rows)):
+            fast = dataclasses.replace(fast, shared=False)
+        fast_kernel = kernel.shared if fast.shared else kernel.fast
+        call = self._describe(method, rows)._replace(has_fast_kernel=fast_kernel is not None)
         route = choose_route(call, self.forced.route)
         width = method.tile_width(n_states, call.entries)
         if route.place is Place.CALLBACK:
@@ -104,18 +110,20 @@ class Launch:
                 return lambda *tile: call_host(self.in_numpy, self.results(count_of(tile)), tile)
             return functools.partial(self._with_lanes, kernel.run, method)
 
-        if kernel.fast is None or not route.fast:
+        if fast_kernel is None or not route.fast:
             return map_tiles(general(method), rows, width, method)
-        fast = dataclasses.replace(method, fast=True)
-        in_lanes = kernel.fast.takes_lanes and fast.has_lanes(n_states)
+        in_lanes = fast_kernel.takes_lanes and fast.has_lanes(n_states)
         run_tile = functools.partial(
-            self._with_lanes if in_lanes else self._without_lanes, kernel.fast.run, fast
+            self._with_lanes if in_lanes else self._without_lanes, fast_kernel.run, fast
         )
-        found = map_tiles(run_tile, rows, fast.tile_width(n_states, call.entries), fast)
+        fast_width = fast.tile_width(n_states, self._entries(fast, rows))
+        if fast.shared:  # The tiles are wide, so they are made equal rather than overlapping.
+            fast_width = -(-count // -(-count // fast_width))
+        found = map_tiles(run_tile, rows, fast_width, fast)
         if route.place is Place.CHUNKS:  # A plain call hands on what is left of all its chunks.
             return found
         results = jax.tree.unflatten(jax.tree.structure(kernel.result), found)
-        gave_up = jax.vmap(kernel.fast.gave_up)(results)
+        gave_up = jax.vmap(fast_kernel.gave_up)(results)
         # Few instances are left, so their program is kept short and, on a GPU, their tile narrow.
         width = -(-min(width, count) // (4 if method.on_gpu else 1))
         return hand_on(
@@ -125,9 +133,34 @@ class Launch:
     def _prepare(self, method: Method, *leaves: Any) -> Any:
         return self.kernel.prepare(method, *self.tree.unflatten(leaves))
 
-    def _describe(self, method: Method, rows: tuple[Array, ...]) -> Call:
+    def _example(self, method: Method, rows: tuple[Array, ...]) -> Any:
+        """The shapes of what one instance hands to the kernel."""
         one = (jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in rows)
-        example = jax.eval_shape(functools.partial(self._prepare, method), *one)
+        return jax.eval_shape(functools.partial(self._prepare, method), *one)
+
+    def _entries(self, method: Method, rows: tuple[Array, ...]) -> int:
+        return max(x.size for x in jax.tree.leaves(self._example(method, rows)))
+
+    def _shares_transitions(self, method: Method, rows: tuple[Array, ...]) -> bool:
+        if count_of(rows) == 1 or not any(len(x) == 1 and x.ndim > 3 for x in rows):
+            return False
+        if sum(x.ndim == 3 for x in jax.tree.leaves(self._example(method, rows))) != 1:
+            return False
+        try:
+            jax.eval_shape(functools.partial(self._prepare_shared, method), *rows)
+        except ValueError:  # `vmap` found that the entries differ, as with Γ(s,a,s').
+            return False
+        return True
+
+    def _prepare_shared(self, method: Method, *tile: Array) -> Any:
+        """Every array gains lanes, except the transitions, which are the only one with 3 axes."""
+        lanes = jax.tree.map(lambda x: None if x.ndim == 3 else -1, self._example(method, tile))
+        axes = [None if len(x) == 1 else 0 for x in tile]
+        prepare = jax.vmap(functools.partial(self._prepare, method), axes, lanes)
+        return prepare(*(x[0] if len(x) == 1 else x for x in tile))
+
+    def _describe(self, method: Method, rows: tuple[Array, ...]) -> Call:
+        example = self._example(method, rows)
         return Call(
             count_of(rows),
             entries=max(x.size for x in jax.tree.leaves(example)),
@@ -135,13 +168,15 @@ class Launch:
             platform=method.platform,
             storage=stored_in(example).storage,
             needs=Needs.NUMPY if self.kernel.in_numpy else Needs.NOTHING,
-            has_fast_kernel=self.kernel.fast is not None,
             can_call_back=can_call_host(),
         )
 
     def _with_lanes(self, run: Callable[..., Any], method: Method, *tile: Array) -> list[Array]:
-        prepared = _for_each(functools.partial(self._prepare, method), tile)
-        wide = jax.tree.map(lambda x: _move(x, 0, -1, method), prepared)
+        if method.shared:
+            wide = self._prepare_shared(method, *tile)
+        else:
+            prepared = _for_each(functools.partial(self._prepare, method), tile)
+            wide = jax.tree.map(lambda x: _move(x, 0, -1, method), prepared)
         return [_move(x, -1, 0, method) for x in jax.tree.leaves(run(*mark_varying(wide, tile)))]
 
     def _without_lanes(self, run: Callable[..., Any], method: Method, *tile: Array) -> list[Array]:

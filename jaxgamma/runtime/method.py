@@ -42,6 +42,8 @@ class Method:
     """Whether the kernel is a fast one, which may give up."""
     written_out: bool = False
     """Whether short sums are written out term by term. That runs faster, and compiles slower."""
+    shared: bool = False
+    """Whether all the lanes have the same transitions, which are then held once."""
 
     @property
     def on_gpu(self) -> bool:
@@ -49,10 +51,26 @@ class Method:
 
     def has_lanes(self, n_states: int) -> bool:
         """Whether the kernel takes models of this size many at a time, along a last axis."""
-        return not self.fast or n_states <= _FAST_LANES_UP_TO[self.platform]
+        return not self.fast or self.shared or self.eliminates(n_states)
+
+    def eliminates(self, n_states: int) -> bool:
+        """Whether a fast kernel solves all its lanes at once, by elimination."""
+        return n_states <= _FAST_LANES_UP_TO[self.platform]
+
+    def sweeps(self, n_states: int) -> bool:
+        """Whether a fast kernel first tries to sum the series term by term."""
+        return not self.eliminates(n_states) and (self.shared or not self.on_gpu)
+
+    def solves_directly(self, n_states: int) -> bool:
+        """On a GPU, factorising lane by lane is too slow, so that is left to the general kernel."""
+        return not (self.on_gpu and self.sweeps(n_states))
 
     def tile_width(self, n_states: int, entries: int) -> int:
         """The most instances, of `entries` numbers each, in one tile."""
+        if self.shared:  # With two lanes for each state, one factorisation costs little.
+            room = _GPU_TILE_ENTRIES if self.on_gpu else _CPU_TILE_ENTRIES // 2
+            each = entries if self.eliminates(n_states) else entries // n_states
+            return min(max(room // each, min(2 * n_states, 1024)), _MOST_GPU_LANES)
         if self.on_gpu:
             fitting = min(device_memory() // _GPU_BYTES_PER_ENTRY, _GPU_TILE_ENTRIES) // entries
             return 1 << (min(max(fitting, 1), _MOST_GPU_LANES).bit_length() - 1)

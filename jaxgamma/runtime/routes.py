@@ -65,6 +65,8 @@ class Call(NamedTuple):
     has_fast_kernel: bool = False
     steps: int = 1
     """The length of a recursion over time."""
+    is_shared: bool = False
+    """Whether many instances share their transitions, and the function gains from that."""
     can_call_back: bool = True
     """JAX's callbacks need its CPU back end, which `JAX_PLATFORMS` may leave out."""
 
@@ -115,7 +117,9 @@ def choose_route(call: Call, wanted: Route | None = None) -> Route:
     if call.storage != Storage.DENSE:
         suits_a_gpu = call.storage == Storage.FUNCTION or call.is_wide
         return Route(Place.TRACED if call.platform == "gpu" and suits_a_gpu else Place.NUMPY)
-    if call.count <= FEW or (call.platform == "cpu" and call.entries >= LARGE):
+    if call.count <= FEW or (
+        call.platform == "cpu" and call.entries >= LARGE and not call.is_shared
+    ):
         return Route(Place.NUMPY)
     return Route(Place.CHUNKS, fast)
 

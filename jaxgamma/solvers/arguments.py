@@ -12,8 +12,14 @@ from jaxgamma.model.arrays import as_array, require_count
 from jaxgamma.model.batches import Batched, joint_batch_shape
 from jaxgamma.model.labels import count_axes, from_polars, is_pandas, labels
 from jaxgamma.model.mdp import MDP, require_model
-from jaxgamma.model.naming import by_labels, by_state, numbered_policy, numbered_states
-from jaxgamma.model.policy import check_policy, is_deterministic
+from jaxgamma.model.naming import (
+    by_labels,
+    by_state,
+    features_by_pair,
+    numbered_policy,
+    numbered_states,
+)
+from jaxgamma.model.policy import check_policy, is_deterministic, is_solution
 from jaxgamma.model.validation import divisor, flushed, non_negative, sums_to_one
 from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.placement import broadcast, cast
@@ -100,6 +106,11 @@ def check_by_pair(mdp: MDP, x: Any, name: str, axes: str = "S A") -> Batched:
     return checked
 
 
+def check_features(mdp: MDP, features: Any) -> Batched:
+    """As `[...,S,A,F]`. With two axes they are `[S,F]`, and do not depend on the action."""
+    return check_by_pair(mdp, features_by_pair(mdp, features), "features", "S A F")
+
+
 def check_duration(mdp: MDP, duration: Any) -> Batched:
     """The mean time that each step takes."""
     require_model(mdp)
@@ -141,6 +152,8 @@ def check_initial(mdp: MDP, initial: Any) -> Batched | None:
     require_model(mdp)
     if initial is None:
         return None
+    if is_solution(initial):
+        initial = initial.policy if is_deterministic(initial.policy) else initial.policy.argmax(-1)
     if (
         is_pandas(initial := from_polars(initial))
         and initial.ndim == 1
@@ -150,7 +163,7 @@ def check_initial(mdp: MDP, initial: Any) -> Batched | None:
     initial = numbered_policy(mdp, initial, "initial")
     if is_deterministic(initial):
         return check_policy(mdp, initial, "initial")
-    pairs = mdp.reward.shape
+    pairs = (*mdp.batch_shape, mdp.n_states, mdp.n_actions)
     if initial.shape in (pairs, pairs[-2:]) and initial.shape != pairs[:-1]:
         return check_policy(mdp, initial.argmax(-1), "initial")
     return check_utility(mdp, initial, "initial")

@@ -17,7 +17,9 @@ from jaxgamma.model.policy import (
     Policy,
     check_policy,
     follow,
+    is_plan,
     moves,
+    unmasked_matrix,
     without_discount,
 )
 from jaxgamma.runtime import control
@@ -52,7 +54,7 @@ def distribution(
     Args:
         mdp: The model, or a function from the step t = 0, 1, … to the model of that step. The
             function is called with Python integers, unless it is wrapped in `jax.jit`.
-        policy: As for `evaluate`, or a function of the step. Pass None if there is one action.
+        policy: As for `evaluate_finite`. Pass None if there is one action.
         start: The name or the number of a state, or probabilities as `[...,S]` or as a dict.
         steps: The number of steps to take. In continuous time, a step is a jump.
         times: Real times `[T]`, in any order, in place of `steps`. The model must come from
@@ -73,7 +75,11 @@ def distribution(
         return distribution_at_times(mdp, policy, start, times)
     steps, first = require_count("steps", steps, 0), first_model(mdp)
     start = check_start(first, start)
-    if not callable(mdp) and not callable(policy) and mdp.n_states <= _TINY and mdp.ends is None:
+    if (
+        not (callable(mdp) or callable(policy) or is_plan(policy))
+        and mdp.n_states <= _TINY
+        and mdp.ends is None
+    ):
         batch = joint_batch_shape(mdp, checked := check_policy(mdp, policy), start)
         require_room(mdp, batch, steps, mdp.n_states)
         if math.prod(batch) > FEW or not is_concrete((mdp, checked, start)):
@@ -130,7 +136,7 @@ def _moving(mdp: MDP, policy: Policy, _: Any) -> Callable[[_Cohort], tuple[_Coho
 
     def moving(share: Array) -> Callable[[Array], Array]:
         """From a distribution, where that share of each step leads."""
-        matrix = follow(unchecked(plain, discount=share, _timing=None), policy).matrix
+        matrix = unmasked_matrix(unchecked(plain, discount=share, _timing=None), policy)
         onward = (matrix.for_solving() if on_host() else matrix).transpose()
         return lambda x: onward.apply(x).astype(x.dtype)
 

@@ -4,20 +4,21 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.errors import InputError
-from jaxgamma.linalg.lanes import choose, first_near_best, first_true
+from jaxgamma.linalg.derivative import with_derivatives_of
+from jaxgamma.linalg.lanes import choose, first_near_best, first_true, largest
 from jaxgamma.model.arrays import require_count
 from jaxgamma.model.batches import Batched
 from jaxgamma.model.dynamics import discounted, is_valid
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.naming import by_state
-from jaxgamma.model.policy import Policy, follow, is_deterministic
+from jaxgamma.model.policy import Policy, follow, is_deterministic, unmasked_matrix
 from jaxgamma.runtime.backend import stop_gradient, xp
-from jaxgamma.runtime.control import highest
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.placement import broadcast
+from jaxgamma.runtime.placement import broadcast, known_value, viewed
 from jaxgamma.solvers.arguments import check_number, check_utility
 from jaxgamma.solvers.results import Solution, Status
 from jaxgamma.solvers.soft import soften
@@ -52,7 +53,7 @@ def solve_finite(mdp: Model, steps: int, *, final: Any = None, temperature: Any 
     if isinstance(temperature, int | float) and not 0 < temperature < xp.inf:
         raise InputError(f"temperature must be above 0, not {temperature}. For 0, leave it out.")
     tau = None if temperature is None else check_number(first, temperature, "temperature")
-    return unfold(_CONTROL, mdp, first, None, steps, _check_final(first, final), tau)
+    return unfold(_CONTROL, mdp, first, None, steps, *_check_final(first, final), tau)
 
 
 def evaluate_finite(
@@ -68,7 +69,8 @@ def evaluate_finite(
 
     Args:
         mdp: As for `solve_finite`.
-        policy: As for `evaluate`, or a function from the step to that step's policy.
+        policy: As for `evaluate`, or a function from the step to that step's policy. A solution of
+            `solve_finite` is followed step by step, from its first step.
         steps: As for `solve_finite`.
         final: As for `solve_finite`.
 
@@ -77,13 +79,17 @@ def evaluate_finite(
     [19.   -8.75 24.  ]
     """
     steps, first = require_count("steps", steps), first_model(mdp)
-    return unfold(_EVALUATION, mdp, first, policy, steps, _check_final(first, final))
+    return unfold(_EVALUATION, mdp, first, policy, steps, *_check_final(first, final))
 
 
-def _check_final(mdp: MDP, final: Any) -> Batched:
+def _check_final(mdp: MDP, final: Any) -> tuple[Batched, Batched | None]:
+    """`final`, and where it forbids ending. That is None if it is known to forbid nothing."""
     final = by_state(mdp, 0 if final is None else final, "final", absent=0.0)
     final = broadcast(final, (mdp.n_states,)) if final.ndim == 0 else final
-    return check_utility(mdp, final, "final")
+    final = check_utility(mdp, final, "final")
+    if (known := known_value(final.value)) is not None and not np.isneginf(known).any():
+        return final, None
+    return final, Batched.of(viewed(final.value) == -np.inf, 1, "final")
 
 
 class _Later(NamedTuple):
@@ -91,7 +97,7 @@ class _Later(NamedTuple):
 
     utility: Float[Array, " S"]
     """Zero where it is doomed or undefined, so that shared gradients stay finite."""
-    doomed: Bool[Array, " S"]
+    doomed: Bool[Array, " S"] | None
     """Where every plan may end in a state that is worth −inf."""
     undefined: Bool[Array, " S"]
     error: Float[Array, " S"]
@@ -101,10 +107,11 @@ Step = Callable[[_Later], tuple[_Later, Any]]
 
 
 def _at_the_end(mdp: MDP, given: tuple[Any, ...], steps: int) -> _Later:
-    final, *_ = given
+    final, doomed, *_ = given
     final = final + xp.zeros_like(mdp.terminal, mdp.reward.dtype)
     finite = xp.where(xp.isfinite(final), final, 0)
-    return _Later(finite, final == -xp.inf, ~(final < xp.inf), xp.zeros_like(final))
+    doomed = None if doomed is None else final == -xp.inf
+    return _Later(finite, doomed, ~(final < xp.inf), xp.zeros_like(final))
 
 
 def _unending(mdp: MDP) -> MDP:
@@ -112,59 +119,64 @@ def _unending(mdp: MDP) -> MDP:
 
 
 def _choosing(mdp: MDP, _: None, given: tuple[Any, ...]) -> Step:
-    (_final, tau), matrix, valid = given, discounted(_unending(mdp)), is_valid(mdp)
+    """The next utility needs only the backup, so the compiler drops any result that goes unused."""
+    tau, matrix, valid = given[-1], discounted(_unending(mdp)), is_valid(mdp)
     eta = jax.tree.map(lambda x: x[..., None], stop_gradient(matrix)).rounding()[0]
     if tau is not None:
         valid &= (tau > 0) & (tau < xp.inf)
         tau, eta = xp.where(valid, tau, 1), eta + (mdp.n_actions + 4) * xp.finfo(eta.dtype).eps
+    reward = xp.where(mdp.available, xp.where(valid, mdp.reward, 0), -xp.inf)
 
-    def decide(q: Array, doomed: Array) -> tuple[Array, Array]:
+    def decide(q: Array, doomed: Any) -> tuple[Array, Array]:
         if tau is None:
             policy = xp.where(doomed, first_true(mdp.available), first_near_best(q, _TIE))
-            return choose(q, policy), policy
-        hopeless = (doomed[:, None] | ~valid) & mdp.available  # There, all are as good.
+            top = largest(stop_gradient(q).T)
+            return with_derivatives_of(lambda x: choose(*x), (q, policy), top), policy
+        hopeless = (doomed | ~valid)[..., None] & mdp.available  # There, all are as good.
         utility, policy, _ = soften(xp.where(hopeless, 0, q), tau, mdp.terminal)
         return xp.where(doomed, -xp.inf, utility), policy
 
     def step(later: _Later) -> tuple[_Later, Any]:
-        allowed = mdp.available & ~matrix.leads_to(later.doomed, later.utility.dtype)
-        doomed = ~allowed.any(1)
-        q = xp.where(allowed, mdp.reward + matrix.apply(later.utility), -xp.inf)
-        utility, policy = decide(q, doomed)
+        allowed, doomed, q = mdp.available, None, reward + matrix.apply(later.utility)
+        if later.doomed is not None:
+            allowed = allowed & ~matrix.leads_to(later.doomed, q.dtype)
+            doomed, q = ~allowed.any(1), xp.where(allowed, q, -xp.inf)
+        utility, policy = decide(q, is_doomed := np.False_ if doomed is None else doomed)
         carried = matrix.apply(later.error + eta * xp.abs(later.utility))
-        error = highest(xp.where(allowed, eta * xp.abs(mdp.reward) + carried, 0), 1)
-        forgone = xp.where(doomed, 0, highest(q, 1) - utility) if tau is None else eta * tau
+        error = largest(xp.where(allowed, eta * xp.abs(mdp.reward) + carried, 0).T)
+        forgone = xp.where(is_doomed, 0, utility - choose(q, policy)) if tau is None else eta * tau
         error = stop_gradient((error + forgone) * (1 + eta))
-        finite = xp.isfinite(utility) & xp.isfinite(error)
-        undefined = later.undefined | ~(finite | doomed) | ~valid
-        now = _Later(xp.where(finite, utility, 0), doomed, undefined, error)
-        return now, (utility, q, policy, error.max())
+        finite = xp.isfinite(utility)
+        now = _Later(xp.where(finite, utility, 0), doomed, later.undefined, error)
+        return now, (xp.where((finite | is_doomed) & valid, utility, xp.nan), q, policy, error)
 
     return step
 
 
 def _solution(first: _Later, results: Any, _: Any, inputs: Any) -> Solution:
-    (utility, q, policy, errors), failed = results, first.undefined.any()
+    utility, q, policy, errors = results
+    failed = first.undefined.any() | xp.isnan(utility).any()
     utility, q = (nan_where(failed, x, inputs) for x in (utility, q))
     soft = not is_deterministic(policy)
     policy = nan_where(failed, policy, inputs) if soft else xp.where(failed, -1, policy)
     status = xp.where(failed, Status.INVALID, Status.OK).astype(xp.int32)
     # The optimum and the policy's own utility are each within the error of the result.
-    bound = xp.where(failed, xp.nan, 2 * errors.max())
+    bound = xp.where(failed, xp.nan, xp.where((errors < xp.inf).all(), 2 * errors.max(), xp.inf))
     return Solution(utility, q, policy, status, bound, xp.int32(len(errors)))
 
 
 def _following(mdp: MDP, policy: Policy, _: Any) -> Step:
-    matrix, reward, impossible = follow(_unending(mdp), policy)
+    matrix, (_, reward, impossible) = unmasked_matrix(mdp, policy), follow(mdp, policy)
 
     def step(later: _Later) -> tuple[_Later, Any]:
-        utility = reward + matrix.apply(later.utility)
-        doomed = matrix.leads_to(later.doomed, reward.dtype)
+        utility, doomed = reward + matrix.apply(later.utility), later.doomed
+        doomed = None if doomed is None else matrix.leads_to(doomed, reward.dtype)
         undefined = matrix.leads_to(later.undefined, reward.dtype)
         undefined |= impossible | ~xp.isfinite(utility)
-        utility = xp.where(doomed | undefined, 0, utility)
+        is_doomed = np.False_ if doomed is None else doomed
+        utility = xp.where(is_doomed | undefined, 0, utility)
         now = later._replace(utility=utility, doomed=doomed, undefined=undefined)
-        return now, (xp.where(doomed, -xp.inf, utility), undefined)
+        return now, (xp.where(is_doomed, -xp.inf, utility), undefined)
 
     return step
 

@@ -20,8 +20,15 @@ from jaxgamma.model.dynamics import is_valid, require_rows
 from jaxgamma.model.labels import count_axes
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.naming import by_labels, by_state
-from jaxgamma.model.policy import Policy, check_policy, follow, follow_for_ever, is_deterministic
-from jaxgamma.runtime.backend import dot
+from jaxgamma.model.policy import (
+    Policy,
+    check_policy,
+    follow,
+    follow_for_ever,
+    is_deterministic,
+    probabilities,
+)
+from jaxgamma.runtime.backend import dot, xp
 from jaxgamma.runtime.batch_axes import over_batch
 from jaxgamma.runtime.compiling import with_options
 from jaxgamma.runtime.control import highest
@@ -32,7 +39,7 @@ from jaxgamma.runtime.placement import broadcast, known_value
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.runtime.routes import Needs, forced
 from jaxgamma.runtime.user_functions import freeze
-from jaxgamma.solvers.arguments import check_by_pair
+from jaxgamma.solvers.arguments import check_by_pair, check_features
 from jaxgamma.solvers.discounted.evaluation import REACH_IMPOSSIBLE
 from jaxgamma.solvers.simulation import keys_for, sample_index
 from jaxgamma.solvers.timeline import is_jitted
@@ -74,6 +81,7 @@ def td_learning(
         features: Φ, `[...,S,F]`, for linear TD. The estimate is then Φθ, and each step adds
             α·Σ weights(s)·δ(s)·Φ(s) to θ, where δ is the TD error. With the default step size, the
             features are first made orthonormal under the weights, so their scale does not matter.
+            Features `[...,S,A,F]` are averaged over the policy's actions.
         weights: `[...,S]`, not negative. Each weight scales the update of one state. The default is
             1 or, with `features`, in proportion to `S.sum(0) / S.sum(1)`, where S is the policy's
             successor matrix. Linear TD is always stable with those weights, and may not be with
@@ -87,13 +95,13 @@ def td_learning(
     """
     require_rows(mdp, "td_learning")
     policy, schedule = check_policy(mdp, policy), _Schedule.of(steps, step_size)
-    estimator = _check_estimator(mdp, features, weights, initial)
+    estimator = _check_estimator(mdp, policy, features, weights, initial)
     learn = with_options(_td_learning, normalise=step_size is None)
     return _differentiable(learn, steps, schedule, key, mdp, policy, *estimator)
 
 
 def _check_estimator(
-    mdp: MDP, features: Any, weights: Any, initial: Any
+    mdp: MDP, policy: Batched, features: Any, weights: Any, initial: Any
 ) -> tuple[Batched | None, Batched | None, Batched]:
     """The features, the weights and the first coefficients.
 
@@ -121,6 +129,9 @@ def _check_estimator(
         initial = checked("initial", by_state(mdp, initial, "initial"), size)
         return None, Batched.of(weights, 1, "weights"), Batched.of(initial, 1, "initial")
     features = by_labels(mdp, features, "features", "S F")
+    by_pair = (size, mdp.n_actions)
+    if features.shape[-3:-1] == by_pair and features.shape[:-2] != mdp.batch_shape:
+        features = run(_under_the_policy, mdp, policy, check_features(mdp, features))
     if features.ndim < 2 or not (count := features.shape[-1]):
         raise InputError(f"features has shape {features.shape}, but it must be [{size}, F].")
     features = checked("features", features, size, count)
@@ -132,6 +143,11 @@ def _check_estimator(
     initial = checked("initial", as_array("initial", initial), count)
     weights = Batched.of(weights, 1, "weights") if has_weights else None
     return Batched.of(features, 2, "features"), weights, Batched.of(initial, 1, "initial")
+
+
+def _under_the_policy(mdp: MDP, policy: Policy, features: Array) -> Float[Array, "S F"]:
+    weights = probabilities(mdp, policy)[..., None]
+    return xp.where(weights > 0, weights * features, 0).sum(1)
 
 
 def _least_squares(features: Array, weights: Array) -> Float[Array, "... F S"]:

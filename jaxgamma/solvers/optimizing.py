@@ -47,7 +47,7 @@ def optimizing_mdp(mdp: MDP, gamma: Any, *, solution: Solution | None = None) ->
 
     Args:
         mdp: The model.
-        gamma: The constant discount γ, as one number or as one for each instance.
+        gamma: The constant discount γ, as one number or as a batch of them.
         solution: The result of `solve(mdp)`, if you already have it.
 
     >>> ordinary = jg.optimizing_mdp(jg.examples.cliff(), 0.9)
@@ -56,7 +56,9 @@ def optimizing_mdp(mdp: MDP, gamma: Any, *, solution: Solution | None = None) ->
     """
     gamma, checked = _check_gamma(mdp, gamma), _check_solution(mdp, solution)
     retry = RETRY_NAN if solution is None else Retry()
-    reward, discount, terminal = run(_new_fields, mdp, gamma, checked, retry=retry)
+    reward, discount, terminal = run(_new_fields, mdp, gamma, checked, retry=retry, shares=True)
+    if new_axes := reward.ndim - mdp.reward.ndim:
+        mdp = mdp[(None,) * new_axes]
     fields = {"reward": reward, "discount": discount, "terminal": terminal}
     return unchecked(mdp, **fields, ends=None, _timing=None)
 
@@ -64,10 +66,8 @@ def optimizing_mdp(mdp: MDP, gamma: Any, *, solution: Solution | None = None) ->
 def _check_solution(mdp: MDP, solution: Solution | None) -> Batched | None:
     if solution is None:
         return None
-    if solution.q.shape != mdp.reward.shape:
-        raise InputError(
-            f"solution is of a model of shape {solution.q.shape}, not {mdp.reward.shape}."
-        )
+    if solution.q.shape != (shape := (*mdp.batch_shape, mdp.n_states, mdp.n_actions)):
+        raise InputError(f"solution is of a model of shape {solution.q.shape}, not {shape}.")
     return Batched(solution, mdp.batch_shape, "solution")
 
 
@@ -108,7 +108,7 @@ def value_gap(mdp: MDP, policy: Any, gamma: Any, *, solution: Solution | None = 
     [100.  80.  70.] [100.  80.  70.]
     """
     arguments = _check_gamma(mdp, gamma), _check_solution(mdp, solution), check_policy(mdp, policy)
-    return run(_value_gap, mdp, *arguments, retry=RETRY_NAN)
+    return run(_value_gap, mdp, *arguments, retry=RETRY_NAN, shares=True)
 
 
 def _value_gap(mdp: MDP, gamma: Array, solution: Solution | None, policy: Policy) -> Gap:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +30,7 @@ from jaxgamma.model.transitions.form import index_at
 from jaxgamma.model.validation import non_negative, sums_to_one
 from jaxgamma.runtime.batch_axes import over_batch
 from jaxgamma.runtime.compiling import bounded_jit
+from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import broadcast, known_value
 from jaxgamma.runtime.routes import Needs
@@ -77,15 +78,14 @@ def step(key: PRNGKeyArray, mdp: MDP, state: Any, action: Any) -> Step:
     """
     require_rows(mdp, "step")
     state, action = numbered(states_of(mdp), state), numbered(actions_of(mdp), action)
-    shapes, batch = [x.shape or mdp.batch_shape for x in (state, action)], mdp.batch_shape
     try:
-        shape = np.broadcast_shapes(state.shape, action.shape) or batch
+        shape = np.broadcast_shapes(state.shape, action.shape)
     except ValueError:
         raise InputError(
-            f"state has shape {shapes[0]} and action {shapes[1]}, which differ."
+            f"state has shape {state.shape} and action {action.shape}, which differ."
         ) from None
-    if shape[: len(batch)] != batch:
-        raise InputError(f"state and action have shape {shape}, which must begin with {batch}.")
+    rank = len(mdp.batch_shape)
+    shape = joint_batch_shape(mdp, Batched(None, shape[:rank], "state")) + shape[rank:]
     state, action = broadcast(state, shape), broadcast(action, shape)
     _require_available(mdp, state, action)
     return _steps(key, mdp, state, action)
@@ -97,7 +97,8 @@ def _require_available(mdp: MDP, state: Any, action: Any) -> None:
         return
     state, action = np.asarray(state), np.asarray(action)
     instance = np.indices(state.shape, sparse=True)[: len(mdp.batch_shape)]
-    for place in np.argwhere(~np.asarray(available)[*instance, state, action])[:1]:
+    available = np.broadcast_to(available, state.shape[: len(instance)] + available.shape[-2:])
+    for place in np.argwhere(~available[*instance, state, action])[:1]:
         name, where = actions_of(mdp).names[action[*place]], states_of(mdp).names[state[*place]]
         raise InputError(f"The action {name!r} is not available in the state {where!r}.")
 
@@ -243,19 +244,27 @@ def keys_for(key: PRNGKeyArray, shape: tuple[int, ...]) -> PRNGKeyArray:
     return keys.reshape(shape + keys.shape[1:])
 
 
-def random_policy(key: PRNGKeyArray, mdp: MDP, *, stochastic: bool = False) -> Policy:
+def random_policy(
+    key: PRNGKeyArray, mdp: MDP, *, batch: int | Sequence[int] = (), stochastic: bool = False
+) -> Policy:
     """A policy for each instance, drawn uniformly from those that use only available actions.
 
-    It is integer actions `[...,S]` or, if `stochastic`, probabilities `[...,S,A]`.
+    It is integer actions `[...,S]` or, if `stochastic`, probabilities `[...,S,A]`. With `batch`,
+    there are that many policies for each instance, along new first axes.
 
     >>> print(jg.random_policy(jax.random.key(0), jg.examples.cliff(), stochastic=True)[0])
     [1. 0.]
     """
     require_model(mdp)
-    return _draw(mdp.reward.dtype, bool(stochastic), key, mdp.available)
+    batch = tuple(require_count("batch", n, 0) for n in np.ravel(np.array(batch, object)))
+    shape = (*batch, *mdp.batch_shape, mdp.n_states, mdp.n_actions)
+    require_memory("These policies", 3 * math.prod(shape) * mdp.reward.dtype.itemsize)
+    return _draw(shape, mdp.reward.dtype, bool(stochastic), key, mdp.available)
 
 
-@functools.partial(bounded_jit, n_static=2)
-def _draw(dtype: Any, stochastic: bool, key: PRNGKeyArray, available: Array) -> Policy:
-    weights = simplex(key, available.shape, dtype, available)
+@functools.partial(bounded_jit, n_static=3)
+def _draw(
+    shape: tuple[int, ...], dtype: Any, stochastic: bool, key: PRNGKeyArray, available: Array
+) -> Policy:
+    weights = simplex(key, shape, dtype, jnp.broadcast_to(available, shape))
     return weights if stochastic else weights.argmax(-1).astype(jnp.int32)

@@ -7,24 +7,27 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.derivative import fixed_point, with_derivatives_of
+from jaxgamma.linalg.followed import Followed
 from jaxgamma.linalg.lanes import every, largest, some
-from jaxgamma.linalg.matrix import SINGULAR, Matrix, Series
-from jaxgamma.model.batches import run
-from jaxgamma.model.dynamics import discounted
-from jaxgamma.model.mdp import MDP
-from jaxgamma.runtime.backend import stop_gradient, xp
-from jaxgamma.runtime.control import either, repeat
-from jaxgamma.runtime.kernels import FastKernel, Kernel
-from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.primitive import tiled
-from jaxgamma.solvers.arguments import check_initial, check_limits, check_number
-from jaxgamma.solvers.discounted.fast import (
+from jaxgamma.linalg.matrix import SINGULAR, Series
+from jaxgamma.linalg.sweeps import (
     MOST_ROUNDS,
     has_no_negative_entry,
     is_modest,
     is_short,
+    rough_horizon,
     solve_directly,
+    sweep,
 )
+from jaxgamma.model.batches import run
+from jaxgamma.model.dynamics import discounted
+from jaxgamma.model.mdp import MDP
+from jaxgamma.runtime.backend import stop_gradient, xp
+from jaxgamma.runtime.control import either, repeat, when
+from jaxgamma.runtime.kernels import FastKernel, Kernel
+from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.primitive import tiled
+from jaxgamma.solvers.arguments import check_initial, check_limits, check_number
 from jaxgamma.solvers.discounted.problem import Problem, Task, nudge, step_limit, task_of
 from jaxgamma.solvers.discounted.solve import masked_backup
 from jaxgamma.solvers.discounted.ties import best_policy
@@ -59,7 +62,7 @@ def solve_soft(
 
     Args:
         mdp: The model.
-        temperature: τ > 0, as one number or as one for each instance. In continuous time, the
+        temperature: τ > 0, as one number or as a batch of them. In continuous time, the
             entropy is earned once for each jump, so τ is in units of reward, and is not a rate.
         initial: As for `solve`.
         tolerance: As for `solve`.
@@ -74,7 +77,7 @@ def solve_soft(
     initial = check_initial(mdp, initial)
     temperature = check_number(mdp, temperature, "temperature")
     limits = check_limits(mdp, tolerance, max_steps)
-    return run(_solve_soft, mdp, temperature, initial, *limits, retry=RETRY_SOLUTION)
+    return run(_solve_soft, mdp, temperature, initial, *limits, retry=RETRY_SOLUTION, shares=True)
 
 
 def _solve_soft(
@@ -90,16 +93,17 @@ def _solve_soft(
     return Solution(utility, q, policy, *found[3:])
 
 
-def _backup(params: tuple[MDP, Array, Array], utility: Array) -> tuple[Array, Matrix]:
+def _backup(params: tuple[MDP, Array, Array], utility: Array) -> tuple[Array, Followed]:
     mdp, tau, status = params
     ok = status == Status.OK
     q = xp.where(mdp.available | ~ok, masked_backup((mdp, utility, status)), -xp.inf)
     value, policy, _ = soften(q, tau, mdp.terminal | ~ok)
-    return value, discounted(mdp).mix(xp.where(ok, policy, 0))
+    return value, Followed(discounted(mdp), xp.where(ok, policy, 0))
 
 
 # Utility can creep upward for ever with a tiny residual, but only as the horizon keeps growing.
 _SETTLED = 1.05
+_STEADY = 8  # In eps. A smaller residual is rounding.
 
 
 def soften(
@@ -222,11 +226,27 @@ def solve_softly_quickly(
     valid = every((task.reward < xp.inf).all(1)) & (tau > 0) & (tau < xp.inf)
     problem = Problem(task.matrix, task.reward, eta, valid)
     reward = xp.where(task.reward > -xp.inf, task.reward, 0)
+    matrix: Any = task.matrix
+
+    def rough_step(old: _Newton) -> _Newton:
+        """It solves for the change in utility, by sweeps."""
+        value, policy, entropy = soften(problem.backup(old.utility), tau, terminal)
+        size = xp.abs(value) + (policy * xp.abs(reward)).sum(1) + entropy + tau
+        is_steady = every(xp.abs(value - old.utility) <= _STEADY * xp.finfo(tau.dtype).eps * size)
+        running = old.running & ~is_steady
+        change, mixed = matrix.method.branch(
+            running.any(), lambda: sweep(matrix.mix(policy), value - old.utility), (zeros, running)
+        )
+        utility = old.utility + xp.where(running, change, 0)
+        running &= mixed & (old.steps < MOST_ROUNDS)
+        return _Newton(utility, size, zeros, is_steady, running, old.steps + old.running)
 
     def step(old: _Newton) -> _Newton:
         value, policy, entropy = soften(problem.backup(old.utility), tau, terminal)
         paid, sizes = ((policy * x).sum(1) + entropy for x in (reward, xp.abs(reward)))
-        (utility, size), horizon = solve_directly(task.matrix.mix(policy), paid, sizes + tau)
+        (utility, size), horizon = solve_directly(
+            matrix.mix(policy), old.running, paid, sizes + tau
+        )
         sound = every(is_short(horizon) & is_modest(size))
         small = (xp.abs(value - old.utility) <= 8 * eta * size) & (
             horizon <= _SETTLED * old.horizon
@@ -237,7 +257,20 @@ def solve_softly_quickly(
         return either(old.running, new, old)
 
     first = _Newton(zeros, zeros, zeros, valid & False, valid, xp.zeros_like(valid, xp.int32))
-    found = repeat(lambda state: state.running, step, first)
+
+    def directly(wanted: Array) -> _Newton:
+        return repeat(lambda state: state.running, step, first._replace(running=wanted))
+
+    if not matrix.method.sweeps(n_states):
+        found = directly(valid)
+    else:
+        found = repeat(lambda state: state.running, rough_step, first)
+        policy = soften(problem.backup(found.utility), tau, terminal)[1]
+        horizon = rough_horizon(matrix.mix(policy), zeros)
+        is_steady = found.is_steady & every(is_short(horizon) & is_modest(found.size))
+        found = found._replace(horizon=horizon, is_steady=is_steady)
+        if matrix.method.solves_directly(n_states):
+            found = when(valid & ~is_steady, lambda: directly(valid & ~is_steady), found)
     q, spread = problem.backup(found.utility), largest(found.size) * found.horizon
     bound = _error_bound(problem, (found.utility, found.size, spread), q, tau, terminal, eta)
     ok = found.is_steady & has_no_negative_entry(task.matrix, zeros) & (max_steps > MOST_ROUNDS)
@@ -250,5 +283,6 @@ _SOLVE = Kernel(
     solve_softly,
     OPTIMUM,
     lambda method, mdp, *rest: (task_of(method, mdp), mdp.terminal, *rest),
-    FastKernel(solve_softly_quickly, is_unsettled),
+    fast=FastKernel(solve_softly_quickly, is_unsettled),
+    shared=FastKernel(solve_softly_quickly, is_unsettled),
 )

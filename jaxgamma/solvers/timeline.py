@@ -18,12 +18,12 @@ from jax import lax
 from jaxgamma.errors import InputError
 from jaxgamma.model.batches import Batched, joint_batch_shape, run
 from jaxgamma.model.mdp import MDP, require_model, unchecked
-from jaxgamma.model.policy import check_policy
+from jaxgamma.model.policy import check_policy, is_plan
 from jaxgamma.runtime.compiling import with_options
 from jaxgamma.runtime.control import scan
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import stand_in_for
-from jaxgamma.runtime.placement import untransformed
+from jaxgamma.runtime.placement import untransformed, viewed
 from jaxgamma.runtime.routes import Needs
 
 Model = MDP | Callable[[Any], MDP]
@@ -67,9 +67,23 @@ def unfold(
     require_room(first, batch, steps, recursion.size(first))
     functions = [f for f in (model, policy) if callable(f)]
     if steps == 0 or not functions:
-        one = with_options(_unchanging, recursion=recursion, steps=steps)
+        is_planned = is_plan(policy)
+        checked = _check_plan(first, policy, steps) if is_planned else checked
+        one = with_options(
+            _planned if is_planned else _unchanging, recursion=recursion, steps=steps
+        )
         needs = recursion.needs if steps else Needs.JAX  # NumPy could not tell the shapes.
-        return run(one, first, checked, *given, needs=needs, steps=steps)
+        return run(
+            one,
+            first,
+            checked,
+            *given,
+            needs=needs,
+            steps=steps,
+            shares=checked is None or not (checked.batch_shape or is_planned),
+        )
+    if is_plan(policy):
+        policy = _step_of(_check_plan(first, policy, steps), is_jitted(model))
     changing = _Changing(recursion, model, first, policy, steps, given, batch)
     if all(map(is_jitted, functions)):
         return changing.as_one_loop()
@@ -80,10 +94,27 @@ def is_jitted(f: Any) -> bool:
     return isinstance(f, jax.stages.Wrapped)
 
 
+def _check_plan(mdp: MDP, solution: Any, steps: int) -> Batched:
+    """The first `steps` policies of a solution of `solve_finite`."""
+    plan = check_policy(mdp, solution, steps=1)
+    if (length := plan.value.shape[rank := len(plan.batch_shape)]) < steps:
+        raise InputError(f"policy is a plan for {length} steps, but steps is {steps}.")
+    return Batched(plan.value[(slice(None),) * rank + (slice(steps),)], plan.batch_shape, "policy")
+
+
+def _step_of(plan: Batched, as_one_loop: bool) -> Callable[[Any], Any]:
+    steps = jnp.asarray(plan.value) if as_one_loop else viewed(plan.value)
+
+    def policy(t: Any) -> Any:
+        return steps[(slice(None),) * len(plan.batch_shape) + (t,)]
+
+    return jax.jit(policy) if as_one_loop else policy
+
+
 def first_policy(first: MDP, policy: Any) -> Batched:
-    """The policy at step 0, which gives the batch axes."""
+    """The policy at step 0, or the whole plan. It gives the batch axes."""
     if not callable(policy):
-        return check_policy(first, policy)
+        return check_policy(first, policy, steps=int(is_plan(policy)))
     with _naming_the_step(0):
         return check_policy(first, policy(0))
 
@@ -100,6 +131,14 @@ def _unchanging(mdp: MDP, policy: Any, *given: Any, recursion: Recursion, steps:
     step, state = recursion.stepper(mdp, policy, given), recursion.begin(mdp, given, steps)
     found = scan(lambda x, _: step(x), state, np.arange(steps), reverse=recursion.backward)
     return recursion.finish(*found, given, (mdp, policy, given))
+
+
+def _planned(mdp: MDP, plan: Any, *given: Any, recursion: Recursion, steps: int) -> Any:
+    def step(state: Any, policy: Any) -> Any:
+        return recursion.stepper(mdp, policy, given)(state)
+
+    found = scan(step, recursion.begin(mdp, given, steps), plan, reverse=recursion.backward)
+    return recursion.finish(*found, given, (mdp, plan, given))
 
 
 def _begin(mdp: MDP, _: Any, *given: Any, recursion: Recursion, steps: int) -> Any:
@@ -196,9 +235,9 @@ class _Changing(NamedTuple):
     def _at(self, t: Any) -> _Moment:
         mdp = self.model(t) if callable(self.model) else self.model
         require_model(mdp)
-        if mdp.reward.shape != self.first.reward.shape:
-            shapes = f"{mdp.reward.shape}, not {self.first.reward.shape}"
-            raise InputError(f"The model's batch axes, states and actions are {shapes}.")
+        now, then = ((*x.batch_shape, x.n_states, x.n_actions) for x in (mdp, self.first))
+        if now != then:
+            raise InputError(f"The model's batch axes, states and actions are {now}, not {then}.")
         for kind in ("states", "actions"):
             if (names := getattr(mdp, kind)) not in (None, first := getattr(self.first, kind)):
                 raise InputError(f"The model's {kind} are {names}, not {first} as at step 0.")

@@ -106,7 +106,7 @@ def test_a_first_policy_gradient_is_told_to_mask_its_actions():
 
 
 def test_a_batch_of_rewards_is_told_how_to_share_one_transition():
-    with pytest.raises(ValueError, match=r"pass transition\[None\]"):
+    with pytest.raises(ValueError, match=r"write transition\[None\]"):
         jg.MDP(jg.examples.cliff().transition, np.zeros((5, 3, 2)), 0.9)
 
 

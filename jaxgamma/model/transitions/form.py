@@ -193,12 +193,14 @@ class Listed(Form):
         """From `[...,S,A,1]`, or from an array by entry."""
         return self.spread(x[..., 0]) if x.shape[-1] == 1 else x
 
-    def discounted(self, discount: Array, terminal: Array) -> tuple[ByEntry, Float[Array, "S A"]]:
-        """The K of one instance, as entries and a factor for each row."""
+    def discounted(
+        self, discount: Array, available: Array, terminal: Array
+    ) -> tuple[ByEntry, Float[Array, "S A"]]:
+        """The K of one instance, as entries and a factor for each row. Masks act on the factor."""
+        goes_on = available & ~terminal[:, None]
         if discount.ndim == 2:
-            return self.probability, xp.where(terminal[:, None], 0, discount)
-        ones = xp.ones(self.checked_shape()[:2], discount.dtype)
-        return discount * self.probability, xp.where(terminal[:, None], 0, ones)
+            return self.probability, xp.where(goes_on, discount, 0)
+        return discount * self.probability, goes_on.astype(discount.dtype)
 
     def total(self, x: ByEntry) -> Float[Array, "... S A"]:
         return np.einsum("...j->...", x) if on_host() and x.shape[-1] <= _SHORT else x.sum(-1)
@@ -242,9 +244,11 @@ class Listed(Form):
         """From an index into an array by entry, the batch index, state, action and slot."""
         return places
 
-    def listing(self) -> Listing:
-        """In NumPy."""
+    def listing(self, available: Any = None) -> Listing:
+        """In NumPy. If `available` is given, it lists only the steps of those actions."""
         places = np.nonzero(np.asarray(self.probability))
         targets = np.broadcast_to(np.asarray(self.targets), self.probability.shape)
         state, action, *_ = self.locate(places)
+        if available is not None and not (kept := np.asarray(available)[state, action]).all():
+            state, action, places = state[kept], action[kept], tuple(x[kept] for x in places)
         return Listing(state, action, targets[places], places)

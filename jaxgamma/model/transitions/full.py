@@ -58,9 +58,7 @@ class Full(Listed):
         return x
 
     def matrix(self, discount: Array, available: Array, terminal: Array) -> Dense:
-        if discount.ndim == 2:
-            return PerhapsSparse(self.probability, xp.where(terminal[:, None], 0, discount))
-        return PerhapsSparse(xp.where(terminal[:, None, None], 0, discount) * self.probability)
+        return PerhapsSparse(*self.discounted(discount, available, terminal))
 
     def _row(self, discount: Array, state: Array, action: Array) -> Row:
         probability = self.probability[state, action]

@@ -133,7 +133,15 @@ class Ragged(Listed, Stored):
         index = in_range(self.index, self._pairs[-2])
         return dataclasses.replace(self, index=index, probability=probability)
 
+    def _with_batch(self, batch: tuple[int, ...]) -> Self:
+        """Expanded along the batch axes on which another array varies."""
+        batch = np.broadcast_shapes(batch, self._pairs[:-2])
+        is_same = batch == self._pairs[:-2]
+        return self if is_same else self.broadcast_to(batch, self.probability.dtype)
+
     def spread(self, x: Array) -> ByEntry:
+        if (rows := self._with_batch(np.shape(x)[:-2])) is not self:
+            return rows.spread(x)
         lengths, x = xp.diff(self.starts).ravel(), xp.broadcast_to(x, self._pairs).ravel()
         known = {} if on_host() else {"total_repeat_length": self.index.size}
         return xp.repeat(x, lengths, **known).reshape(self.index.shape)
@@ -153,12 +161,15 @@ class Ragged(Listed, Stored):
         return found.reshape(self._pairs)
 
     def total(self, x: ByEntry) -> Array:
+        rows = self._with_batch(x.shape[:-3])
         if on_host():
-            return self._reduce(np.add, x)
-        return scatter(x, self._rows(), math.prod(self._pairs)).reshape(self._pairs)
+            return rows._reduce(np.add, x)
+        return scatter(x, rows._rows(), math.prod(rows._pairs)).reshape(rows._pairs)
 
     def any(self, x: ByEntry) -> Array:
-        return self._reduce(np.logical_or, x) if on_host() else self.total(x.astype(np.int32)) > 0
+        if on_host():
+            return self._with_batch(x.shape[:-3])._reduce(np.logical_or, x)
+        return self.total(x.astype(np.int32)) > 0
 
     def divided(self, x: ByEntry, by: Array) -> ByEntry:
         if not on_host() or by.ndim > 2:
@@ -184,7 +195,7 @@ class Ragged(Listed, Stored):
         return scatter(x, places, n_states**2 * n_actions).reshape(n_states, n_actions, -1)
 
     def matrix(self, discount: Array, available: Array, terminal: Array) -> Matrix:
-        entries, factor = self.discounted(discount, terminal)
+        entries, factor = self.discounted(discount, available, terminal)
         return segmented(self.starts, self.index.ravel(), entries.ravel(), factor)
 
     def layered(self, layer: Array) -> tuple[Self, Callable[[Array], Array]]:

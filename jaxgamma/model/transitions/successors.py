@@ -99,7 +99,7 @@ class Padded(Listed):
         return Sparse(self.index, x, xp.ones_like(x[..., 0])).in_full()
 
     def matrix(self, discount: Array, available: Array, terminal: Array) -> Matrix:
-        return Sparse(self.index, *self.discounted(discount, terminal)).for_host()
+        return Sparse(self.index, *self.discounted(discount, available, terminal)).for_host()
 
     def layered(self, layer: Array) -> tuple[Successors, Callable[[Array], Array]]:
         index = layer * len(self.index) + self.index[None]

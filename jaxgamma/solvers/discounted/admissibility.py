@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.linalg.lanes import best, every, first_near_best, largest
+from jaxgamma.linalg.sweeps import is_short
 from jaxgamma.model.batches import run
 from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.runtime.backend import xp
@@ -14,7 +15,7 @@ from jaxgamma.runtime.kernels import FastKernel, Kernel
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.discounted.evaluation import with_derivative
-from jaxgamma.solvers.discounted.fast import is_short, search
+from jaxgamma.solvers.discounted.fast import search
 from jaxgamma.solvers.discounted.iteration import iterate
 from jaxgamma.solvers.discounted.problem import Problem, Start, Task, step_limit, task_of
 from jaxgamma.solvers.discounted.ties import TIE
@@ -51,7 +52,7 @@ def certify(mdp: MDP) -> Certificate:
     True
     """
     require_model(mdp)
-    return run(_certify, mdp, retry=Retry(after_fast=_is_not_admissible))
+    return run(_certify, mdp, retry=Retry(after_fast=_is_not_admissible), shares=True)
 
 
 def _is_not_admissible(found: Any) -> Array:
@@ -140,5 +141,6 @@ _DECIDE = Kernel(
     decide,
     DECISION,
     lambda method, mdp: (task_of(method, mdp),),
-    FastKernel(decide_quickly, _is_not_admissible),
+    fast=FastKernel(decide_quickly, _is_not_admissible),
+    shared=FastKernel(decide_quickly, _is_not_admissible),
 )

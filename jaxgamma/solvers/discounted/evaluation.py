@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.derivative import fixed_point
 from jaxgamma.linalg.leaky import Leaky
-from jaxgamma.linalg.matrix import Matrix
+from jaxgamma.linalg.sweeps import sum_at_once
 from jaxgamma.model.batches import joint_batch_shape, run
 from jaxgamma.model.dynamics import discounted, is_valid, require_rows, total_over_a_step
 from jaxgamma.model.mdp import MDP
@@ -29,7 +29,7 @@ from jaxgamma.runtime.kernels import FastKernel, Kernel
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.primitive import tiled
-from jaxgamma.solvers.arguments import check_by_pair, check_utility
+from jaxgamma.solvers.arguments import check_features, check_utility
 from jaxgamma.solvers.discounted.fast import sum_rewards_quickly
 from jaxgamma.solvers.results import RETRY_NAN
 
@@ -46,9 +46,9 @@ def evaluate(mdp: MDP, policy: Any = None, *, prefix: Any = None) -> Float[Array
 
     Args:
         mdp: The model.
-        policy: Integer actions `[...,S]`, or probabilities `[...,S,A]`. It has the model's batch
-            axes, or none. You may also give names: a list, a dict by state, or one action for all
-            states. If the model has one action, you may leave the policy out.
+        policy: Integer actions `[...,S]`, or probabilities `[...,S,A]`. Its batch axes
+            broadcast with the model's. You may also give a solution, or names: a list, a dict by
+            state, or one action for all states. With one action, you may leave the policy out.
         prefix: Policies `[...,H,S]` or `[...,H,S,A]` that are followed first, for one step each.
 
     >>> cliff, stay, down = jg.examples.cliff(), [0, 0, 0], [0, 1, 1]
@@ -57,7 +57,7 @@ def evaluate(mdp: MDP, policy: Any = None, *, prefix: Any = None) -> Float[Array
     """
     policy = check_policy(mdp, policy)
     prefix = None if prefix is None else check_policy(mdp, prefix, "prefix", 1)
-    return run(_evaluate, mdp, policy, prefix, retry=RETRY_NAN)
+    return run(_evaluate, mdp, policy, prefix, retry=RETRY_NAN, shares=prefix is None)
 
 
 def _evaluate(mdp: MDP, policy: Policy, prefix: Policy | None) -> Array:
@@ -90,9 +90,9 @@ def with_derivative(mdp: MDP, policy: Policy, utility: Array) -> Array:
     return fixed_point(_policy_backup, (mdp, policy), utility)
 
 
-def _policy_backup(params: tuple[MDP, Policy], utility: Array) -> tuple[Array, Matrix]:
-    matrix, reward, _ = follow(*params)
-    return reward + matrix.apply(utility), matrix
+def _policy_backup(params: tuple[MDP, Policy], utility: Array) -> tuple[Array, Any]:
+    leaky, reward, _ = follow_for_ever(*params)
+    return reward + leaky.apply(utility), leaky.matrix
 
 
 def q_values(mdp: MDP, utility: Any) -> Float[Array, "... S A"]:
@@ -106,7 +106,7 @@ def q_values(mdp: MDP, utility: Any) -> Float[Array, "... S A"]:
      [ 70.  80.]
      [ 60.  70.]]
     """
-    return run(_q_values, mdp, check_utility(mdp, utility, "utility"))
+    return run(_q_values, mdp, check_utility(mdp, utility, "utility"), shares=True)
 
 
 def _q_values(mdp: MDP, utility: Array) -> Array:
@@ -130,7 +130,7 @@ def successor(mdp: MDP, policy: Any = None, *, features: Any = None) -> Float[Ar
     Args:
         mdp: The model.
         policy: As for `evaluate`.
-        features: `[...,S,A,F]`. If given, the result is the discounted sum of each feature,
+        features: `[S,F]` or `[...,S,A,F]`. The result is then the discounted sum of each feature,
             `[...,S,F]`. No `[S,S]` matrix is then formed, so the model may have any size or form.
             In continuous time, features are rates, and the result is their discounted integral. It
             is NaN where the process can reach a terminal state in which the rate is not 0.
@@ -142,8 +142,7 @@ def successor(mdp: MDP, policy: Any = None, *, features: Any = None) -> Float[Ar
     """
     policy = check_policy(mdp, policy)
     if features is not None:
-        features = check_by_pair(mdp, features, "features", "S A F")
-        return run(_successor_features, mdp, policy, features)
+        return run(_successor_features, mdp, policy, check_features(mdp, features))
     require_rows(mdp, "successor")
     matrices = f"A successor matrix of {mdp.n_states:,} × {mdp.n_states:,}, with its working space,"
     count = math.prod(joint_batch_shape(mdp, policy))
@@ -163,13 +162,18 @@ def _successor_features(mdp: MDP, policy: Policy, features: Float[Array, "S A F"
         never_stops = mdp._timing is not None and mdp.terminal & (reward != 0)
         return chain_utility(LeakyChain(chain.matrix, reward, chain.impossible | never_stops))
 
+    is_ordinary = (
+        on_host() and not (chain.impossible | mdp.terminal & (mdp._timing is not None)).any()
+    )
+    if is_ordinary and (sums := sum_at_once(chain.matrix.matrix, paid)) is not None:
+        return sums
     sums, undefined = each_column(summed, paid)
     return nan_where(undefined, sums, (mdp, policy, features))
 
 
 def _successor(mdp: MDP, policy: Policy) -> Array:
     leaky, reward, impossible = follow_for_ever(mdp, policy)
-    entries = leaky.matrix.in_full()
+    entries = (leaky.matrix if on_host() else leaky.matrix.formed()).in_full()
     inverse, undefined = tiled(_INVERT, reward, Leaky(Dense(entries), leaky.leak), impossible)
     inverse = inverse if on_host() else _inverse(entries, inverse)
     return nan_where(undefined[:, None], inverse, (mdp, policy))
@@ -207,11 +211,13 @@ def invert(matrix: Leaky, impossible: Array) -> tuple[Float[Array, "S S B"], Boo
     return xp.where(undefined[:, None], 0, inverse), undefined
 
 
+_QUICKLY = FastKernel(sum_rewards_quickly, lambda found: found[1][0])
 _SUM = Kernel(
     sum_rewards,
     ("float S", "bool S"),
     lambda method, chain: (chain.for_solving(method),),
-    FastKernel(sum_rewards_quickly, lambda found: found[1][0]),
+    fast=_QUICKLY,
+    shared=_QUICKLY,
 )
 _INVERT = Kernel(
     invert,

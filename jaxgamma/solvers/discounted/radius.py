@@ -17,6 +17,7 @@ from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.derivative import linear_solve, series_of, with_derivatives_of
 from jaxgamma.linalg.lanes import best, every, first_near_best, largest, some
 from jaxgamma.linalg.matrix import SINGULAR, Matrix, OneRow, RowChoices
+from jaxgamma.linalg.sweeps import has_no_negative_entry, is_modest
 from jaxgamma.model.batches import run
 from jaxgamma.model.mdp import MDP, require_model
 from jaxgamma.model.policy import Policy, check_policy, follow
@@ -26,7 +27,6 @@ from jaxgamma.runtime.kernels import FastKernel, Kernel
 from jaxgamma.runtime.method import Method
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.primitive import tiled
-from jaxgamma.solvers.discounted.fast import has_no_negative_entry, is_modest
 from jaxgamma.solvers.discounted.iteration import iterate
 from jaxgamma.solvers.discounted.problem import Problem, Start, Task, step_limit, task_of
 from jaxgamma.solvers.discounted.ties import TIE

@@ -78,6 +78,7 @@ def solve(
         *limits,
         retry=Retry() if counts_steps else RETRY_SOLUTION,
         needs=Needs.NUMPY if counts_steps else Needs.NOTHING,
+        shares=True,
     )
 
 
@@ -192,6 +193,7 @@ _SOLVE = Kernel(
     solve_generally,
     OPTIMUM,
     lambda method, mdp, *rest: (task_of(method, mdp), *rest),
-    FastKernel(solve_quickly, is_unsettled),
+    fast=FastKernel(solve_quickly, is_unsettled),
+    shared=FastKernel(solve_quickly, is_unsettled),
 )
 _FIND = Kernel(find_divergence, "bool S A", lambda method, mdp: (task_of(method, mdp),))

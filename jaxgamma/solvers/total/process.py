@@ -147,7 +147,7 @@ def process_of(mdp: MDP, visit_terminal: bool = False) -> Process:
     The process ends on its way into a terminal state or, with `visit_terminal`, one step later.
     """
     rows = require_rows(mdp, "total reward")
-    steps, terminal = rows.listing(), np.asarray(mdp.terminal)
+    steps, terminal = rows.listing(mdp.available), np.asarray(mdp.terminal)
     ends = terminal[steps.state if visit_terminal else steps.next_state]
     discount = steps.pick(mdp.discount).astype(float)
     lacking = 1 - discount

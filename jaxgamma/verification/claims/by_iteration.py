@@ -27,7 +27,8 @@ def rounding(model: MDP) -> float:
 def step_weights(model: MDP) -> Float[Array, "S A S"]:
     """Γ·T, which is zero from a terminal state."""
     discount = model.discount.reshape(*model.reward.shape, -1)
-    return jnp.where(model.terminal[:, None, None], 0, discount) * model.transition
+    goes_on = model.available & ~model.terminal[:, None]
+    return jnp.where(goes_on[..., None], discount, 0) * model.transition
 
 
 def expect(weights: Float[Array, "*rows S"], x: Float[Array, " S"]) -> Float[Array, "*rows"]:

@@ -37,7 +37,9 @@ def properties_of(model: Any, found: Findings) -> Properties:
         ranges["radius"] = jnp.stack([found.radius] * 2)
     if isinstance(model, MDP) and isinstance(model.transition, jax.Array):
         discount = model.discount.reshape(*model.reward.shape, -1)
-        discount, used = jnp.broadcast_arrays(discount, model.transition > 0)
+        discount, used = jnp.broadcast_arrays(
+            discount, (model.transition > 0) & model.available[..., None]
+        )
         low, high = _ends(discount, used, -1)
         ranges["discount"] = jnp.stack([-highest(-low), highest(high)])
         ranges["reward"] = jnp.stack(_ends(model.reward, model.available, None))

@@ -114,7 +114,8 @@ def run(
     named, seed = default_claims if claims is None else by_name(claims), require_seed(seed)
     record: Any = records.record if records else False
     record = WithInputs(record, inputs) if callable(record) and inputs else record
-    parts = plan(with_inputs(named, inputs), jobs, record)
+    with jax.set_mesh(None):  # A run has its own.
+        parts = plan(with_inputs(named, inputs), jobs, record)
     if records:
         records.require_room(parts)
     with ThreadPoolExecutor(1) as pool:  # The public calls compile while the claims do.
