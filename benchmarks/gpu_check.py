@@ -2,8 +2,8 @@
 
 make gpu-check
 
-It fails on a compile error, on an all-gather, or on more launches than the budget. Nothing is run
-or autotuned, so the counts say how a program is built, and not how long it takes.
+It fails on a compile error, on an all-gather, or on more launches or memory than the budget.
+Nothing is run or autotuned, so the counts say how a program is built, and not how long it takes.
 """
 
 import collections
@@ -28,6 +28,7 @@ from jaxgamma.verification.run.stream import examine_share
 
 ROUNDS = 3  # The assumed length of a loop that depends on the data.
 ACTIONS = 4
+REWARDS = 2000  # Of one shared environment.
 
 # NVIDIA's published figures for the H100 SXM, in the fields of XLA's GpuTargetConfigProto.
 _H100 = {
@@ -62,6 +63,8 @@ class Program(NamedTuple):
     budget: int | None
     """The most launches. The textbook has none, and is there for comparison."""
     gpus: int = 1
+    memory: int | None = None
+    """The most temporary memory, in MiB."""
 
 
 PROGRAMS = [
@@ -73,7 +76,9 @@ PROGRAMS = [
     Program("textbook", 32, None),
     Program("solve", 32, 110),
     Program("solve", 8, 70, gpus=8),
-    Program("verify", 3, 2800),
+    Program("shared solve", 300, 200, memory=250),
+    Program("shared evaluate", 300, 50, memory=250),
+    Program("verify", 3, 1100),
 ]
 CALLS = {
     "textbook": lambda m, p: jax.vmap(textbook.solve)(m.transition, m.reward, m.discount, p),
@@ -107,6 +112,11 @@ def compile_program(program: Program) -> Any:
                 np.zeros(2, np.int32),
             )
             return jax.jit(examine_share(stream)).lower(*shapes(arguments)).compile()
+    if program.name.startswith("shared"):
+        pairs, call = (program.states, ACTIONS), CALLS[program.name.split()[1]]
+        arrays = np.zeros((1, *pairs, pairs[0])), np.zeros((REWARDS, *pairs)), np.zeros(pairs)
+        one = jax.jit(lambda t, rewards, policy: call(jg.MDP(t, rewards, 0.9), policy))
+        return one.lower(*shapes(arrays)).compile()
     count = 4096 * program.gpus
     models = jax.eval_shape(
         lambda: jg.random_mdp(jax.random.key(0), program.states, ACTIONS, batch=count)
@@ -154,16 +164,19 @@ def main(names: list[str]) -> int:
         began = time.perf_counter()
         compiled = compile_program(program)
         seconds, work = time.perf_counter() - began, count_work(hlo := compiled.as_text())
+        memory = compiled.memory_analysis().temp_size_in_bytes / 2**20
         print(
             f"{program.name:16} {program.states:6} {program.gpus:5} {work['launches']:9} "
             f"{program.budget or '-':>7} {work['waits']:6} "
-            f"{compiled.memory_analysis().temp_size_in_bytes / 2**20:14.1f} {seconds:10.1f}",
+            f"{memory:14.1f} {seconds:10.1f}",
             flush=True,
         )
         if "all-gather" in hlo:
             failures.append(f"{program.name} gathers the whole batch on every GPU.")
         if program.budget and work["launches"] > program.budget:
             failures.append(f"{program.name} at {program.states} states is over its budget.")
+        if program.memory and memory > program.memory:
+            failures.append(f"{program.name} needs more memory than its budget.")
     print(*failures, sep="\n")
     return bool(failures)
 

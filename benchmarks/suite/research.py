@@ -43,25 +43,22 @@ def _transition(row, rng):
     return jg.examples.gridworld(["." * side] * side, slip=0.15).transition
 
 
-def _in_a_loop(name, transition, rewards, policy):
-    """The model is built once, and each turn gives it another reward."""
-    discount = jnp.full_like(rewards[0], GAMMA)
+def _in_a_loop(name, row):
+    """Each turn of `lax.map` takes another model."""
+    keys = jax.random.split(jax.random.key(0))
+    models = jg.random_mdp(keys[0], row.states, row.actions, batch=TURNS, dtype=row.dtype)
 
-    def ours(transition, rewards, policy):
-        mdp = jg.MDP(transition, 0, GAMMA)
-        one = lambda r: _OURS.get(name, jg.evaluate)(mdp.replace(reward=r), policy)  # noqa: E731
-        return jax.lax.map(_gradient(one) if name == "grad" else one, rewards)
+    def plain(mdp, policy):
+        solver = getattr(textbook, "evaluate" if name == "grad" else name)
+        return solver(mdp.transition, mdp.reward, mdp.discount, policy)
 
-    def plain(transition, rewards, policy):
-        solver = textbook.evaluate if name == "grad" else getattr(textbook, name)
-        one = lambda r: solver(transition, r, discount, policy)  # noqa: E731
-        return jax.lax.map(_gradient(one) if name == "grad" else one, rewards)
+    def looped(f):
+        turn = jax.grad(lambda *x: (f(*x) ** 2).sum(), allow_int=True) if name == "grad" else f
+        pick = (lambda found: found.discount) if name == "grad" else (lambda found: found)
+        return lambda *arrays: jax.lax.map(lambda x: pick(turn(*x)), arrays)
 
-    return plain, ours, (transition, rewards[:TURNS], policy)
-
-
-def _gradient(f):
-    return jax.grad(lambda reward: (f(reward) ** 2).sum())
+    policies = jg.random_policy(keys[1], models, stochastic=True)
+    return looped(plain), looped(_OURS.get(name, jg.evaluate)), (models, policies)
 
 
 def _shared(name, varied, transition, rewards, policies):
@@ -91,7 +88,7 @@ def contenders(row, full):
     drawn = transition, rng.normal(size=shape), rng.dirichlet(np.ones(shape[2]), shape[:2])
     transition, rewards, policies = (jnp.asarray(x, row.dtype) for x in drawn)
     if varied == "loop":
-        plain, ours, arrays = _in_a_loop(name, transition, rewards, policies[0])
+        plain, ours, arrays = _in_a_loop(name, row)
     else:
         plain, ours, arrays = _shared(name, varied, transition, rewards, policies)
     calls = {"plain JAX": jax.jit(plain), "jaxgamma, jit": jax.jit(ours)}

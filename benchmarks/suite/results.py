@@ -7,7 +7,7 @@ def write_table(results, title, path):
     lines = [
         title,
         "",
-        "| task | states | actions | dtype | models | contender | µs a model | ratio | first call, s |",
+        "| task | states | actions | dtype | models | contender | µs each | ratio | first, s |",
         "|---|---:|---:|---|---|---|---:|---:|---:|",
     ]
     for result in results:

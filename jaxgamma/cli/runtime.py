@@ -51,7 +51,9 @@ def joined(
     )
     try:
         group, visible = DistributedGroup(), os.environ.get("CUDA_VISIBLE_DEVICES")
-        claim_a_gpu(group, f"{socket.gethostname()} {visible}", _has_gpus() and visible != "")
+        claim_a_gpu(
+            group, f"{socket.gethostname()} {visible}", _count_gpus(visible) if _has_gpus() else 0
+        )
         yield group
     except Refusal:
         raise
@@ -69,6 +71,18 @@ def _has_gpus() -> bool:
     plugins = importlib.metadata.entry_points(group="jax_plugins").names
     is_wanted = "cuda" in platforms or "gpu" in platforms
     return is_wanted and any("cuda" in name for name in plugins) and Path("/dev/nvidiactl").exists()
+
+
+def _count_gpus(visible: str | None) -> int:
+    """Those that CUDA is told to show, or else those that this process may open."""
+    if visible is not None:
+        return len([name for name in visible.split(",") if name.strip() not in ("", "-1")])
+    count = 0
+    for device in Path("/dev").glob("nvidia[0-9]*"):
+        with contextlib.suppress(OSError):
+            os.close(os.open(device, os.O_RDONLY))
+            count += 1
+    return count
 
 
 def _require_free(address: str) -> None:

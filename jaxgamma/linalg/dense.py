@@ -8,11 +8,13 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgamma.linalg.elimination import Solve, eliminate, factorise
 from jaxgamma.linalg.followed import Shared
-from jaxgamma.linalg.lanes import choose, every, largest, matmul, matvec, some, total
+from jaxgamma.linalg.lanes import add_up, choose, every, largest, matmul, matvec, some, total
 from jaxgamma.linalg.matrix import SINGULAR, Cause, Matrix, Series, size_floor
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.control import repeat, when
 from jaxgamma.runtime.method import PLAIN, SMALL, Method
+
+_WRITTEN_OUT_ACTIONS = 12
 
 
 class _Closure(NamedTuple):
@@ -50,7 +52,10 @@ class Dense(Matrix):
         weights = weights if self.factor is None else weights * self.factor
         if on_host():
             return self._holding(xp.einsum("sa...,sat...->st...", weights, self.entries))
-        return self._holding((weights[:, :, None] * self.entries).sum(1))
+        if weights.shape[1] > _WRITTEN_OUT_ACTIONS:
+            return self._holding((weights[:, :, None] * self.entries).sum(1))
+        terms = (weights[:, a, None] * self.entries[:, a] for a in range(weights.shape[1]))
+        return self._holding(add_up(terms))
 
     def scale(self, rows: Array, columns: Array | None = None) -> Self:
         rows = rows if self.factor is None else rows * self.factor

@@ -47,21 +47,37 @@ def eliminate(matrix: Entries, method: Method, halvings: int = 0, leak: Leak = N
 def solve_small(
     matrix: Entries, method: Method, *sides: Float[Array, "S B"]
 ) -> list[Float[Array, "S B"]]:
-    """(I − M)⁻¹ b for each right side b. A pivot that is not positive is raised to eps.
-
-    The steps are written out, so that each works on one column fewer.
-    """
+    """(I − M)⁻¹ b for each right side b. A pivot that is not positive is raised to eps."""
     if method.on_gpu:
         return _solve_entry_by_entry(matrix, sides)
     system = xp.concatenate([matrix, *(b[:, None] for b in sides)], 1)
+    return list(eliminate_small(system, method, drop=True).swapaxes(0, 1))
 
-    def drop_column(k: int, system: Array) -> Array:
-        share = 1 / xp.maximum(1 - system[k, 0], xp.finfo(system.dtype).eps)
-        return system[:, 1:] + (system[:, 0] * share[None])[:, None] * system[None, k, 1:]
 
-    for k in range(len(matrix)):
-        system = method.materialize(functools.partial(drop_column, k), system)
-    return [system[:, i] for i in range(len(sides))]
+def eliminate_small(system: Float[Array, "S N B"], method: Method, drop: bool = False) -> Array:
+    """(I − M)⁻¹ times the system, whose first columns are M. With `drop`, those are left out.
+
+    The steps are written out. Each takes several pivots, so that the system is read less often.
+    """
+
+    def pivot_rows(first: int, count: int, system: Array) -> Array:
+        rows, column = system[first : first + count], 0 if drop else first
+        for k in range(count):
+            share = 1 / xp.maximum(1 - rows[k, column + k], xp.finfo(rows.dtype).eps)
+            rows = rows + (rows[:, column + k] * share[None])[:, None] * rows[None, k]
+        return rows[:, count:] if drop else rows
+
+    def updated(first: int, system: Array, rows: Array) -> Array:
+        rest, column = (system[:, len(rows) :], 0) if drop else (system, first)
+        return add_up([rest, *(system[:, column + k, None] * x[None] for k, x in enumerate(rows))])
+
+    size = len(system)
+    pivots = 2 if size <= 8 else 4
+    for first in range(0, size, pivots):
+        count = min(pivots, size - first)
+        rows = method.materialize(functools.partial(pivot_rows, first, count), system)
+        system = method.materialize(functools.partial(updated, first), system, rows)
+    return system
 
 
 @jax.jit

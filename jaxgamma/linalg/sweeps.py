@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgamma.linalg.elimination import factorise, solve_small
+from jaxgamma.linalg.elimination import eliminate, eliminate_small, factorise, solve_small
 from jaxgamma.linalg.followed import Followed, Shared
 from jaxgamma.linalg.lanes import (
     every,
     largest,
+    matvec,
     total,
 )
 from jaxgamma.linalg.matrix import SINGULAR, ordinary_horizon
@@ -49,7 +50,7 @@ def has_no_negative_entry(matrix: Any, like: Vector) -> Bool[Array, "*B"]:
     """The constructor leaves none, but a model's arrays can be edited by hand."""
     matrix = matrix.rows if isinstance(matrix, Followed) else matrix
     if isinstance(matrix, Shared):
-        return (matrix.entries >= 0).all() & (matrix.factor >= 0).all((0, 1))
+        return (matrix.entries >= 0).all()
     rows = matrix.entries.reshape(-1, *like.shape)
     if like.ndim == 1:
         return rows.min() >= 0
@@ -107,11 +108,15 @@ def is_rounding(matrix: Any, paid: Vector, utility: Vector, residual: Vector) ->
     return every(xp.abs(residual) <= _ROUNDING * xp.finfo(size.dtype).eps * size)
 
 
-def rough_horizon(matrix: Any, like: Vector) -> Vector:
-    """An h with M h ≤ h − 1, or else zeros."""
-    horizon = sweep(matrix, xp.ones_like(like), _HORIZON_TERMS)[0]
-    least = -largest(matrix.apply(horizon) - horizon)
-    return xp.where(least > 0.01, horizon / least, 0)
+def rough_horizon(matrix: Any, wanted: Array, like: Vector) -> Vector:
+    """An h with M h ≤ h − 1 in the lanes where it is wanted and found, and otherwise zeros."""
+
+    def found() -> Vector:
+        horizon = sweep(matrix, xp.ones_like(like), _HORIZON_TERMS)[0]
+        least = -largest(matrix.apply(horizon) - horizon)
+        return xp.where(wanted & (least > 0.01), horizon / least, 0)
+
+    return matrix.method.branch(wanted.any(), found, xp.zeros_like(like))
 
 
 class _Sum(NamedTuple):
@@ -133,7 +138,7 @@ def _by_sweeps(matrix: Any, wanted: Array, b: Vector) -> tuple[Vector, Vector]:
 
     first = _Sum(xp.zeros_like(b), b, wanted & False, wanted, xp.int32(0))
     found = repeat(lambda x: x.running, refine, first)
-    return found.total, xp.where(found.exact, rough_horizon(matrix, b), 0)
+    return found.total, rough_horizon(matrix, found.exact, b)
 
 
 def _by_one_factorisation(matrix: Followed, b: Vector) -> tuple[Vector, Vector]:
@@ -167,6 +172,22 @@ def sum_quickly(matrix: Any, b: Vector) -> tuple[Vector, Bool[Array, "*B"]]:
     summed, horizon = found
     ok = every(_keeps_its_digits(horizon) & is_modest(summed))
     return summed, ok & has_no_negative_entry(matrix, b)
+
+
+def invert_quickly(matrix: Any) -> tuple[Float[Array, "S S *B"], Bool[Array, "*B"]]:
+    """(I − M)⁻¹, and whether it is right."""
+    entries, method = matrix.in_full(), matrix.method
+    if entries.ndim == 2:
+        paths = eliminate(entries[..., None], method, halvings=2)[..., 0]
+    else:
+        paths = eliminate(entries, method) if method.on_gpu else eliminate_small(entries, method)
+    horizon = 1 + matvec(paths, xp.ones_like(paths[0]), method)
+    identity = xp.eye(len(paths), dtype=paths.dtype).reshape(
+        paths.shape[:2] + (1,) * (paths.ndim - 2)
+    )
+    return identity + paths, every(_keeps_its_digits(horizon)) & has_no_negative_entry(
+        matrix, horizon
+    )
 
 
 def sum_at_once(matrix: Any, columns: Float[Array, "S F"]) -> Float[Array, "S F"] | None:

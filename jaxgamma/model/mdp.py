@@ -155,10 +155,10 @@ class MDP:
     def replace(self, **fields: Any) -> "MDP":
         """A copy of the model, with some of the constructor's arguments changed.
 
-        The copy is checked again. A reward that was given by next state is averaged over the new
-        transitions. If those need a reward that the model was never given, you must pass `reward`
-        too. The steps that end an episode keep their discount of 0. To change which steps those
-        are, pass both `ends` and `discount`.
+        The copy is checked again, and an invalid instance stays invalid. A reward that was given by
+        next state is averaged over the new transitions. If those need a reward that the model was
+        never given, you must pass `reward` too. The steps that end an episode keep their discount
+        of 0. To change which steps those are, pass both `ends` and `discount`.
 
         The new arguments may be batches, if the model has an axis for them. For one environment
         under many discounts, write `mdp[None].replace(discount=gammas)`.
@@ -171,6 +171,8 @@ class MDP:
                 "The steps that ended the episode have no discount. Give discount too."
             )
         new = self._rebuilt(self._without_labels(fields))
+        if "reward" in fields and not fields.keys() >= {"transition", "discount"}:
+            new = _invalid_like(self, new)
         if self._timing is None or new.reward.shape[-2:] != self.reward.shape[-2:]:
             return new
         repaid = "reward" in fields or ("transition" in fields and "reward" in self._originals)
@@ -238,6 +240,15 @@ class MDP:
         if not whole or self.n_states > _SHOWN_STATES or self.reward.size > 4 * _SHOWN_STATES:
             return None
         return html_table(model_rows(self), repr(self))
+
+
+def _invalid_like(old: MDP, new: MDP) -> MDP:
+    """A NaN reward is all that marks an instance whose other arrays had bad values."""
+    if is_cheap_to_read(old.reward) and not np.isnan(np.asarray(old.reward)).any():
+        return new
+    was_invalid = jnp.isnan(old.reward).any((-2, -1), keepdims=True)
+    reward = new.reward + jnp.where(was_invalid, jnp.nan, 0).astype(new.reward.dtype)
+    return unchecked(new, reward=reward, _originals=new._originals)
 
 
 def unchecked(mdp: MDP, **arrays: Any) -> MDP:

@@ -25,6 +25,7 @@ from jaxgamma.runtime.batch_axes import over_batch
 from jaxgamma.runtime.chunks import in_chunks
 from jaxgamma.runtime.compiling import bounded_jit, with_options
 from jaxgamma.runtime.method import Method
+from jaxgamma.runtime.parallel import local_mesh
 from jaxgamma.runtime.placement import (
     broadcast,
     cast,
@@ -176,7 +177,7 @@ def random_mdp(
         entries = n_states**2 * n_actions
         width = Method("cpu").tile_width(n_states, entries) if count > FEW else 1
         drawn = in_chunks(
-            one, to_host(rows), "cpu", width, entries, xla_backend_optimization_level=1
+            one, to_host(rows), local_mesh("cpu"), width, entries, xla_backend_optimization_level=1
         )
     else:
         drawn = _drawn_at_once(one, 1, *rows)

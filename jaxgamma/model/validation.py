@@ -130,7 +130,11 @@ def first_fault(faults: Iterable[Fault]) -> tuple[Fault, tuple[int, ...]] | None
 
 def at_fault(faults: Iterable[Fault], rank: int = 0) -> Bool[Array, "..."]:
     """Which instances have any. The first `rank` axes are batch axes."""
-    each = (f.where.any(tuple(range(rank, f.where.ndim))) for f in faults)
+    # Alone, a fault of a constant argument is a large constant, which XLA is slow to reduce.
+    by_shape: dict[tuple[int, ...], Any] = {}
+    for where in (fault.where for fault in faults):
+        by_shape[where.shape[rank:]] = where | by_shape.get(where.shape[rank:], False)
+    each = (x.any(tuple(range(rank, x.ndim))) for x in by_shape.values())
     return functools.reduce(operator.or_, each)
 
 
@@ -181,7 +185,7 @@ def _faults(
 
     def used(wrong: Array) -> Array:
         if wrong.shape[-1] == 1:
-            return wrong & available[..., None]
+            return wrong & available[..., None] if by_entry else wrong[..., 0] & available
         return wrong & rows.spread(available) if by_entry else rows.any(wrong) & available
 
     if not rows.complete and not certainly(lambda: 0 <= targets.min() <= targets.max() < n_states):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgamma.runtime.backend import host
 from jaxgamma.runtime.batch_axes import (
@@ -21,10 +21,17 @@ from jaxgamma.runtime.batch_axes import (
     with_more_axes,
     with_two_axes,
 )
-from jaxgamma.runtime.chunks import in_chunks
+from jaxgamma.runtime.chunks import in_chunks, in_chunks_on_one_gpu
 from jaxgamma.runtime.compiling import OLDER_EMITTERS, bounded_jit
 from jaxgamma.runtime.parallel import local_mesh
-from jaxgamma.runtime.placement import is_concrete, platform_of, snapshot, to_device, to_host
+from jaxgamma.runtime.placement import (
+    devices_of,
+    is_concrete,
+    platform_of,
+    snapshot,
+    to_device,
+    to_host,
+)
 from jaxgamma.runtime.routes import (
     FEW,
     LARGE,
@@ -77,16 +84,36 @@ def dispatch(
     if route.place in (Place.TRACED, Place.CALLBACK) and not (retry.after_general and call.count):
         with force_route(forced().route or route):
             return _as_one_program(one, ranks, *args)
-    stays_on_device = platform_of(args) != "cpu" and route.place is not Place.NUMPY
+    backend, devices = platform_of(args), devices_of(args)
+    # With several devices, the host gathers the results. A CPU's arrays are the host's already.
+    stays_on_device = call.platform == "gpu" and route.place is not Place.NUMPY
+    if stays_on_device and len(devices) > 1:  # Each device solves the instances that it holds.
+        with force_route(Route(Place.TRACED, route.fast)):
+            found, unsettled = _as_one_program(_with_test(one, retry.after_general), ranks, *args)
+        if not np.any(jax.device_get(unsettled)):
+            return found
+        stays_on_device = False
     arrays, rank = args if stays_on_device else to_host(args), max(ranks)
     if rank == 0 and route.place is Place.NUMPY:
         with _in_numpy(arrays):
             return to_device(one(*arrays), like=args)
     leaves, tree = jax.tree.flatten(_with_one_rank(arrays, ranks))
     leaves, restored = with_two_axes(leaves, rank)
-    plain = _PlainCall(one, tree, retry, call, n_states, platform_of(args))
+    is_alone = stays_on_device and (len(devices) == 1 or local_mesh(backend).size == 1)
+    plain = _PlainCall(one, tree, retry, call, n_states, backend, is_alone)
     found = along_the_longer_axis(functools.partial(plain.by, route), leaves, _one_after_another)
-    return to_device(jax.tree.map(restored, found), like=args)
+    return _placed_like(args, ranks, jax.tree.map(restored, found))
+
+
+def _placed_like(args: Sequence[Any], ranks: tuple[int, ...], found: T) -> T:
+    """If an argument's batch axes are sharded, so are those of the results."""
+    rank = max(ranks)
+    for x in jax.tree.leaves([arg for arg, own in zip(args, ranks, strict=True) if own == rank]):
+        if isinstance(sharding := getattr(x, "sharding", None), NamedSharding) and any(
+            spec := sharding.spec[:rank]
+        ):
+            return jax.device_put(found, sharding.update(spec=PartitionSpec(*spec)))
+    return to_device(found, like=args)
 
 
 def _describe(args: Sequence[Any], ranks: tuple[int, ...]) -> Call:
@@ -124,6 +151,7 @@ class _PlainCall:
     n_states: int
     backend: str
     """Where the arguments were."""
+    on_one_gpu: bool
 
     def by(self, route: Route, *rows: Any) -> Any:
         """Every instance's final result, beginning on that route."""
@@ -154,15 +182,22 @@ class _PlainCall:
         if route.place is not Place.CHUNKS:
             return _as_one_program(one, (1,) * len(args), *snapshot(args))
         method = forced().method(self.backend, route.fast)
-        width = method.tile_width(self.n_states, entries)
-        if self.call.is_shared and all(len(x) == 1 for x in rows if x[0].size == entries):
-            each = -(-count_of(rows) // local_mesh(self.backend).size)
-            widest = dataclasses.replace(method, shared=True).tile_width(self.n_states, entries)
-            width = 1 << min((each - 1).bit_length(), widest.bit_length() - 1)
-            return in_chunks(one, args, self.backend, max(width, FEW), entries)
+        is_shared = self.call.is_shared and all(
+            len(x) == 1 for x in rows if x.size >= entries * len(x)
+        )
+        results = max(entries, self.call.steps * entries // self.n_states)
+        width = dataclasses.replace(method, shared=is_shared).tile_width(
+            self.n_states, results if method.on_gpu else entries
+        )
+        mesh = local_mesh(self.backend)
+        if is_shared or method.on_gpu:  # Such tiles are wide, so a short batch gets a narrower one.
+            each = count_of(rows) if self.on_one_gpu else -(-count_of(rows) // mesh.size)
+            width = 1 << min((max(each, FEW) - 1).bit_length(), width.bit_length() - 1)
+        if self.on_one_gpu:
+            return in_chunks_on_one_gpu(one, args, width)
         # With lanes and more than 8 states, the older emitters make slower code.
-        options = OLDER_EMITTERS if route.fast and (self.n_states <= 8 or width == 1) else {}
-        return in_chunks(one, args, self.backend, width, entries, **options)
+        is_older = route.fast and not is_shared and (self.n_states <= 8 or width == 1)
+        return in_chunks(one, args, mesh, width, results, **(OLDER_EMITTERS if is_older else {}))
 
 
 @functools.lru_cache(maxsize=256)

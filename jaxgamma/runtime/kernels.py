@@ -36,6 +36,8 @@ class FastKernel:
     gave_up: Callable[[Any], Array]
     """The test of one instance's result."""
     takes_lanes: bool = True
+    suits_one_model: bool = False
+    """Whether it is worth compiling for a single model, as in a caller's loop."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +99,8 @@ class Launch:
         fast_kernel = kernel.shared if fast.shared else kernel.fast
         call = self._describe(method, rows)._replace(has_fast_kernel=fast_kernel is not None)
         route = choose_route(call, self.forced.route)
+        if fast_kernel and fast_kernel.suits_one_model and count == 1 and not self.forced.route:
+            route = route._replace(fast=call.storage == Storage.DENSE and not method.on_gpu)
         width = method.tile_width(n_states, call.entries)
         if route.place is Place.CALLBACK:
             width = 1 if route.fast else count
@@ -112,11 +116,13 @@ class Launch:
 
         if fast_kernel is None or not route.fast:
             return map_tiles(general(method), rows, width, method)
-        in_lanes = fast_kernel.takes_lanes and fast.has_lanes(n_states)
+        fast_width = fast.tile_width(n_states, self._entries(fast, rows))
+        in_lanes = (
+            fast_kernel.takes_lanes and fast.has_lanes(n_states) and min(fast_width, count) > 1
+        )
         run_tile = functools.partial(
             self._with_lanes if in_lanes else self._without_lanes, fast_kernel.run, fast
         )
-        fast_width = fast.tile_width(n_states, self._entries(fast, rows))
         if fast.shared:  # The tiles are wide, so they are made equal rather than overlapping.
             fast_width = -(-count // -(-count // fast_width))
         found = map_tiles(run_tile, rows, fast_width, fast)

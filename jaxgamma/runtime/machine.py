@@ -80,11 +80,13 @@ def device_memory() -> int:
 
 
 def free_memory(*, on_each_device: bool = False) -> int:
-    """In bytes: a GPU's own, or else the machine's or the container's."""
+    """In bytes: that of the machine or container, and of a GPU. A result may pass through both."""
     devices = jax.local_devices()
     free = min([psutil.virtual_memory().available, *memory_left()])
-    shared = free // (len(devices) if on_each_device else 1)
-    return (devices[0].memory_stats() or {}).get("bytes_limit", shared)
+    own = (devices[0].memory_stats() or {}).get("bytes_limit")
+    if on_each_device:
+        return own or free // len(devices)
+    return min(free, own or free)
 
 
 def require_memory(what: str, n_bytes: int, *, on_each_device: bool = False) -> None:

@@ -25,12 +25,14 @@ SMALL = 24
 MEDIUM = 48
 """Up to this many states, elimination is faster than LAPACK for a full tile."""
 
-_FAST_LANES_UP_TO = {"cpu": 16, "gpu": 8}  # States.
+_FAST_LANES_UP_TO = {"cpu": 32, "gpu": 8}  # States.
+_SHARED_SWEEPS_ABOVE = 16  # States.
 _CPU_LANES = 64  # With 32 or fewer, LLVM unrolls the loop over lanes and vectorises the wrong axis.
 _CPU_TILE_ENTRIES = 2**19  # A tile of models with very many actions still has to fit in cache.
+_MOST_IN_A_LANE = 2**14
 _GPU_TILE_ENTRIES = 2**24  # This fills any GPU.
 _GPU_BYTES_PER_ENTRY = 512  # This leaves room for a few dozen float64 temporaries of a tile's size.
-_MOST_GPU_LANES = 2**16
+_MOST_GPU_LANES = 2**18
 
 
 @jax.tree_util.register_static
@@ -55,7 +57,8 @@ class Method:
 
     def eliminates(self, n_states: int) -> bool:
         """Whether a fast kernel solves all its lanes at once, by elimination."""
-        return n_states <= _FAST_LANES_UP_TO[self.platform]
+        limit = _FAST_LANES_UP_TO[self.platform]
+        return n_states <= (min(limit, _SHARED_SWEEPS_ABOVE) if self.shared else limit)
 
     def sweeps(self, n_states: int) -> bool:
         """Whether a fast kernel first tries to sum the series term by term."""
@@ -70,16 +73,18 @@ class Method:
         if self.shared:  # With two lanes for each state, one factorisation costs little.
             room = _GPU_TILE_ENTRIES if self.on_gpu else _CPU_TILE_ENTRIES // 2
             each = entries if self.eliminates(n_states) else entries // n_states
-            return min(max(room // each, min(2 * n_states, 1024)), _MOST_GPU_LANES)
+            least = 1 if self.on_gpu else min(2 * n_states, 1024)
+            return min(max(room // each, least), _MOST_GPU_LANES)
         if self.on_gpu:
             fitting = min(device_memory() // _GPU_BYTES_PER_ENTRY, _GPU_TILE_ENTRIES) // entries
             return 1 << (min(max(fitting, 1), _MOST_GPU_LANES).bit_length() - 1)
         room = _CPU_TILE_ENTRIES if n_states <= SMALL else _CPU_TILE_ENTRIES // 2
-        if n_states > MEDIUM or not self.has_lanes(n_states) or entries * _CPU_LANES > room:
+        if self.fast:  # It makes few calls, and gains most from staying in cache.
+            return _CPU_LANES if self.has_lanes(n_states) and entries <= _MOST_IN_A_LANE else 1
+        if n_states > MEDIUM or entries * _CPU_LANES > room:
             return 1
-        # The smaller the model, the more lanes it takes to hide the cost of calling a kernel. A
-        # fast kernel makes few calls, and gains more from staying in cache.
-        return _CPU_LANES * (1 if self.fast else 4 if entries <= 64 else 2 if entries <= 256 else 1)
+        # The smaller the model, the more lanes it takes to hide the cost of calling a kernel.
+        return _CPU_LANES * (4 if entries <= 64 else 2 if entries <= 256 else 1)
 
     def materialize(self, f: Callable[..., Array], *args: Any) -> Array:
         """`f(*args)`, computed once and fused with nothing else.

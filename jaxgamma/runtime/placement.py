@@ -72,13 +72,18 @@ def to_host(tree: T) -> T:
     return jax.tree.map(fetch, tree)
 
 
+def devices_of(tree: Any) -> set[Any]:
+    """Those to which its arrays are committed."""
+    placed = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) and x.committed)
+    return {device for x in placed for device in x.devices()}
+
+
 def to_device(tree: T, like: Any) -> T:
     """JAX arrays, on the device to which `like` is committed, if there is one.
 
     JAX may use the memory as it is, so nothing that a user can write to may be among the leaves.
     """
-    placed = (x for x in jax.tree.leaves(like) if isinstance(x, jax.Array) and x.committed)
-    devices = {device for x in placed for device in x.devices()}
+    devices = devices_of(like)
     return jax.device_put(tree, devices.pop() if len(devices) == 1 else None)
 
 

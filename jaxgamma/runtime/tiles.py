@@ -81,6 +81,9 @@ def hand_on(
     if width is None:
         return redo(found, at) if len(at := np.flatnonzero(unsettled)) else found
 
+    if len(unsettled) == 1:
+        return lax.cond(unsettled[0], lambda: run_tile(*rows), lambda: found)
+
     def redo_all() -> T:
         places = jnp.nonzero(unsettled, size=len(unsettled) + width, fill_value=unsettled.argmax())
 

@@ -266,7 +266,7 @@ def solve_softly_quickly(
     else:
         found = repeat(lambda state: state.running, rough_step, first)
         policy = soften(problem.backup(found.utility), tau, terminal)[1]
-        horizon = rough_horizon(matrix.mix(policy), zeros)
+        horizon = rough_horizon(matrix.mix(policy), found.is_steady, zeros)
         is_steady = found.is_steady & every(is_short(horizon) & is_modest(found.size))
         found = found._replace(horizon=horizon, is_steady=is_steady)
         if matrix.method.solves_directly(n_states):
@@ -283,6 +283,6 @@ _SOLVE = Kernel(
     solve_softly,
     OPTIMUM,
     lambda method, mdp, *rest: (task_of(method, mdp), mdp.terminal, *rest),
-    fast=FastKernel(solve_softly_quickly, is_unsettled),
+    fast=FastKernel(solve_softly_quickly, is_unsettled, suits_one_model=True),
     shared=FastKernel(solve_softly_quickly, is_unsettled),
 )

@@ -202,3 +202,8 @@ def test_a_bad_instance_spoils_no_shared_gradient():
     spoiled[1, 2, 0] = np.nan
     gradient = jax.jit(jax.grad(loss))
     assert_allclose(gradient(T, spoiled), gradient(T, REWARDS), rtol=1e-12)
+
+
+def test_another_reward_does_not_hide_a_bad_discount():
+    replaced = jax.jit(lambda g: jg.MDP(T[None], 0, g).replace(reward=REWARDS))(np.array([-1, 0.5]))
+    assert jg.solve(replaced).status.tolist() == [jg.Status.INVALID, jg.Status.OK]

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from jaxgamma.verification.claims.check import Statement
+from jaxgamma.runtime.backend import host
 from jaxgamma.verification.run.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from jaxgamma.verification.run.counts import Counts, Shortlist, Tally, spread
 from jaxgamma.verification.run.coverage import Coverage, Properties
@@ -15,12 +15,15 @@ ARGUMENTS, PRINTS = {"--seed": 0}, {"c": {"statement": "", "figures": [1.0]}}
 
 def counts(start, stop):
     index, verdict, ratio = np.arange(start, stop), VERDICT[start:stop], RATIO[start:stop]
-    traits = Properties({"odd": index % 2 == 1}, {"reward": np.stack([-index, index])}, None)
+    traits = Properties({"odd": index % 2 == 1}, {"reward": np.stack([-index, index], 1)}, None)
+    with host():
+        tally = Tally.sums(index, index >= 0, verdict, ratio)
+        coverage = Coverage.sums(index, index >= 0, verdict, traits, ("odd",))
     return Counts(
         stop - start,
         {"f": 0},
-        {"c": Tally.of(start, verdict, ratio)},
-        {"c": {"0": Coverage.of(start, verdict, traits, Statement(extensions=("odd",)))}},
+        {"c": Tally.of(tally)},
+        {"c": {"0": Coverage.of(stop, coverage)}},
         {"c": {"0/dense": Shortlist.of(2, index, verdict, ratio, False)}},
     )
 

@@ -82,9 +82,10 @@ def test_processes_on_one_machine_take_a_gpu_each(monkeypatch):
 
     settings = {}
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
-    claim_a_gpu(Third(["a", True], ["b", True]), "c", True)
+    claim_a_gpu(Third(["a", True], ["b", True]), "c", 2)
+    claim_a_gpu(Third(["a", True], ["a", True]), "a", 1)  # Each sees only its own.
     assert settings == {}
-    claim_a_gpu(Third(["a", True], ["b", True]), "a", True)
+    claim_a_gpu(Third(["a", True], ["b", True]), "a", 2)
     assert settings == {"jax_cuda_visible_devices": "1"}
     with pytest.raises(Refusal, match="process 1 has none"):
-        claim_a_gpu(Third(["a", True], ["b", False]), "c", True)
+        claim_a_gpu(Third(["a", True], ["b", False]), "c", 2)

@@ -9,8 +9,9 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.derivative import fixed_point
+from jaxgamma.linalg.lanes import some
 from jaxgamma.linalg.leaky import Leaky
-from jaxgamma.linalg.sweeps import sum_at_once
+from jaxgamma.linalg.sweeps import invert_quickly, sum_at_once
 from jaxgamma.model.batches import joint_batch_shape, run
 from jaxgamma.model.dynamics import discounted, is_valid, require_rows, total_over_a_step
 from jaxgamma.model.mdp import MDP
@@ -25,6 +26,7 @@ from jaxgamma.model.policy import (
 )
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.control import each_column, scan
+from jaxgamma.runtime.dispatch import Retry
 from jaxgamma.runtime.kernels import FastKernel, Kernel
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
@@ -147,7 +149,11 @@ def successor(mdp: MDP, policy: Any = None, *, features: Any = None) -> Float[Ar
     matrices = f"A successor matrix of {mdp.n_states:,} × {mdp.n_states:,}, with its working space,"
     count = math.prod(joint_batch_shape(mdp, policy))
     require_memory(matrices, (count + 4) * mdp.n_states**2 * mdp.reward.dtype.itemsize)
-    return run(_successor, mdp, policy)
+    return run(_successor, mdp, policy, retry=Retry(after_fast=_gave_up))
+
+
+def _gave_up(successor: Array) -> Array:
+    return xp.isnan(successor[0, 0])
 
 
 def _successor_features(mdp: MDP, policy: Policy, features: Float[Array, "S A F"]) -> Array:
@@ -211,6 +217,12 @@ def invert(matrix: Leaky, impossible: Array) -> tuple[Float[Array, "S S B"], Boo
     return xp.where(undefined[:, None], 0, inverse), undefined
 
 
+def _invert_quickly(matrix: Leaky, impossible: Array) -> tuple[Array, Array]:
+    inverse, ok = invert_quickly(matrix.matrix)
+    ok &= ~some(impossible)
+    return xp.where(ok, inverse, 0), xp.broadcast_to(~ok, impossible.shape)
+
+
 _QUICKLY = FastKernel(sum_rewards_quickly, lambda found: found[1][0])
 _SUM = Kernel(
     sum_rewards,
@@ -223,6 +235,7 @@ _INVERT = Kernel(
     invert,
     ("float S S", "bool S"),
     lambda method, matrix, impossible: (matrix.for_solving(method), impossible),
+    fast=FastKernel(_invert_quickly, lambda found: found[1][0]),
 )
 
 

@@ -78,7 +78,9 @@ def search(task: Task, initial: Array | None, tie: int) -> PolicySearch:
         found = directly(yes)
     else:
         found = improve(best(task.reward)[1], yes, by_sweeps=True)
-        found = found._replace(horizon=rough_horizon(matrix.take(found.policy), zeros))
+        found = found._replace(
+            horizon=rough_horizon(matrix.take(found.policy), found.is_optimal, zeros)
+        )
         if method.solves_directly(size):
             unsolved = ~(found.is_optimal & (found.horizon[0] > 0))
             found = when(unsolved, lambda: directly(unsolved), found)

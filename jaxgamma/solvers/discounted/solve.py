@@ -193,7 +193,7 @@ _SOLVE = Kernel(
     solve_generally,
     OPTIMUM,
     lambda method, mdp, *rest: (task_of(method, mdp), *rest),
-    fast=FastKernel(solve_quickly, is_unsettled),
+    fast=FastKernel(solve_quickly, is_unsettled, suits_one_model=True),
     shared=FastKernel(solve_quickly, is_unsettled),
 )
 _FIND = Kernel(find_divergence, "bool S A", lambda method, mdp: (task_of(method, mdp),))

@@ -2,12 +2,15 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+from jaxtyping import Array
 
+from jaxgamma.runtime.backend import xp
 from jaxgamma.verification.claims.check import Verdict
 from jaxgamma.verification.run.coverage import Coverage
 
@@ -34,22 +37,31 @@ class Tally:
     """Its instance, which is a violation if there is any."""
     histogram: tuple[int, ...] = (0,) * (len(HISTOGRAM_EDGES) - 1)
 
-    @classmethod
-    def of(cls, start: int, verdict: np.ndarray, ratio: np.ndarray) -> "Tally":
-        counts = np.bincount(verdict, minlength=len(Verdict)).tolist()
+    @staticmethod
+    def sums(index: Array, counted: Array, verdict: Array, ratio: Array) -> dict[str, Any]:
+        """The few numbers that `of` needs. It is written on `xp`, so that a GPU can find them."""
         # A violation by less than an ulp must still outrank an instance that held.
-        ratio = np.where(verdict == Verdict.VIOLATED, np.maximum(ratio, np.nextafter(1, 2)), ratio)
-        compared = ratio[~np.isnan(ratio)]
-        if not compared.size:
-            return cls(*counts)
-        bins = np.searchsorted(HISTOGRAM_EDGES[1:-1], compared)
-        histogram = np.bincount(bins, minlength=len(HISTOGRAM_EDGES) - 1)
-        index = int(np.nanargmax(ratio))
+        ratio = xp.where(verdict == Verdict.VIOLATED, xp.maximum(ratio, np.nextafter(1, 2)), ratio)
+        ratio = xp.where(counted & ~xp.isnan(ratio), ratio, -xp.inf)
+        worst = ratio.max()
+        return {
+            "verdicts": [xp.count_nonzero(counted & (verdict == v.value)) for v in Verdict],
+            "above": [xp.count_nonzero(ratio > x) for x in (-math.inf, *HISTOGRAM_EDGES[1:-1])],
+            "worst": worst,
+            "worst_index": xp.where(ratio == worst, index, np.iinfo(index.dtype).max).min(),
+        }
+
+    @classmethod
+    def of(cls, sums: dict[str, Any]) -> "Tally":
+        counts, above = (list(map(int, sums[name])) for name in ("verdicts", "above"))
+        counted = cls(counts[0], counts[1], counts[2], counts[3])
+        if not above[0]:
+            return counted
         return dataclasses.replace(
-            cls(*counts),
-            worst=float(ratio[index]),
-            worst_index=start + index,
-            histogram=tuple(histogram.tolist()),
+            counted,
+            worst=float(sums["worst"]),
+            worst_index=int(sums["worst_index"]),
+            histogram=tuple(a - b for a, b in itertools.pairwise([*above, 0])),
         )
 
     @property

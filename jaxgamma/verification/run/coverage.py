@@ -1,6 +1,8 @@
 """What a claim was tested on: the properties of each instance, and their counts and ranges."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +12,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxgamma.model.mdp import MDP
+from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import highest
-from jaxgamma.verification.claims.check import Findings, Statement, Verdict
+from jaxgamma.verification.claims.check import Findings, Verdict
 
 SHARES = {
     "discount_above_one": "with a discount above 1",
@@ -72,24 +75,36 @@ class Coverage:
     met: Ranges = dataclasses.field(default_factory=dict)
     first_violation: int | None = None
 
-    @classmethod
-    def of(
-        cls, start: int, verdict: np.ndarray, properties: Properties, statement: Statement
-    ) -> "Coverage":
-        met, features = verdict <= Verdict.VIOLATED, dict(properties.features)
-        if features.keys() >= set(statement.extensions):
-            extended = sum((features[name] for name in statement.extensions), 0 * met) > 0
+    @staticmethod
+    def sums(
+        index: Array,
+        counted: Array,
+        verdict: Array,
+        properties: Properties,
+        extensions: Sequence[str],
+    ) -> dict[str, Any]:
+        """The few numbers that `of` needs. It is written on `xp`, so that a GPU can find them."""
+        met, features = counted & (verdict <= Verdict.VIOLATED), dict(properties.features)
+        if features.keys() >= set(extensions):
+            extended = functools.reduce(operator.or_, map(features.get, extensions), met & False)
             features |= {"paper_setting": ~extended, "extensions": extended}
-        marked = {v.name.lower(): verdict == v.value for v in Verdict} | {"met": met}
+        marked = {v.name.lower(): counted & (verdict == v.value) for v in Verdict} | {"met": met}
         marked |= {name: x & met for name, x in features.items()}
-        violated = np.flatnonzero(marked["violated"])
-        return cls(
-            start + len(verdict),
-            {name: int(np.count_nonzero(x)) for name, x in marked.items()},
-            _ranges(properties.ranges, np.True_),
-            _ranges(properties.ranges, met),
-            start + int(violated[0]) if len(violated) else None,
+        return {
+            "counts": {name: xp.count_nonzero(x) for name, x in marked.items()},
+            "drawn": _ends_of(properties.ranges, counted),
+            "met": _ends_of(properties.ranges, met),
+            "first": xp.where(marked["violated"], index, np.iinfo(index.dtype).max).min(),
+        }
+
+    @classmethod
+    def of(cls, stop: int, sums: dict[str, Any]) -> "Coverage":
+        counts = {name: int(x) for name, x in sums["counts"].items()}
+        drawn, met = (
+            {name: [float(low), float(high)] for name, (low, high) in ends.items() if low <= high}
+            for ends in (sums["drawn"], sums["met"])
         )
+        return cls(stop, counts, drawn, met, int(sums["first"]) if counts["violated"] else None)
 
     def __add__(self, other: "Coverage") -> "Coverage":
         counts = {
@@ -110,11 +125,15 @@ class Coverage:
         return sum(self.counts.get(v.name.lower(), 0) for v in Verdict)
 
 
-def _ranges(ends: dict[str, np.ndarray], counted: np.ndarray | np.bool_) -> Ranges:
+def _ends_of(ranges: dict[str, Array], counted: Array) -> dict[str, tuple[Array, Array]]:
+    """Over the instances that count. With none, the lowest is above the highest."""
     found = {}
-    for name, (low, high) in ends.items():
-        if (known := counted & np.isfinite(low) & np.isfinite(high)).any():
-            found[name] = [float(low[known].min()), float(high[known].max())]
+    for name, x in ranges.items():
+        known = counted & xp.isfinite(x[:, 0]) & xp.isfinite(x[:, 1])
+        found[name] = (
+            xp.where(known, x[:, 0], xp.inf).min(),
+            xp.where(known, x[:, 1], -xp.inf).max(),
+        )
     return found
 
 

@@ -72,14 +72,18 @@ class DistributedGroup(ProcessGroup):
                     raise ConnectionError("Process 0, the coordinator, was lost.") from error
 
 
-def claim_a_gpu(group: ProcessGroup, machine: str, has_gpus: bool) -> None:
-    """Call before JAX starts. Processes that see the same GPUs take one each, in order of rank."""
-    machines, with_gpus = zip(*group.gather([machine, has_gpus]), strict=True)
+def claim_a_gpu(group: ProcessGroup, machine: str, gpus: int) -> None:
+    """Call before JAX starts. Processes that see the same `gpus` take one each, in order of rank.
+
+    A scheduler may show each process a GPU of its own, under the same number.
+    """
+    machines, with_gpus = zip(*group.gather([machine, gpus > 0]), strict=True)
     if any(with_gpus) and not all(with_gpus):
         raise Refusal(
             f"Process {with_gpus.index(True)} has a GPU and process {with_gpus.index(False)} has "
             "none, and JAX cannot join the two kinds. Start every process with JAX_PLATFORMS=cpu, "
             "or give each kind of machine a run of its own with another --seed."
         )
-    if has_gpus and machines.count(machine) > 1:
-        jax.config.update("jax_cuda_visible_devices", str(machines[: group.rank].count(machine)))
+    if gpus > 1 and machines.count(machine) > 1:
+        number = machines[: group.rank].count(machine) % gpus
+        jax.config.update("jax_cuda_visible_devices", str(number))

@@ -10,6 +10,9 @@ import jax
 import numpy as np
 
 from jaxgamma.errors import InputError
+from jaxgamma.runtime.backend import host, xp
+from jaxgamma.runtime.compiling import bounded_jit
+from jaxgamma.runtime.placement import to_host
 from jaxgamma.verification.claims.check import (
     Inputs,
     Statement,
@@ -36,7 +39,7 @@ from jaxgamma.verification.run.population import EITHER_SIDE, Sampler
 from jaxgamma.verification.run.processes import ProcessGroup
 from jaxgamma.verification.run.records import Records, RecordsInMemory
 from jaxgamma.verification.run.report import Report
-from jaxgamma.verification.run.stream import Chunk, Record, Stream
+from jaxgamma.verification.run.stream import Record, Stream
 
 _ROUND_SECONDS = 1.0  # From one exchange of counts, and one checkpoint, to the next.
 
@@ -164,36 +167,42 @@ class _Counter:
             began = time.perf_counter()
             start = done + sum(sizes[: self.processes.rank])
             stop = min(start + sizes[self.processes.rank], part.instances)
-            found = stream.chunks(self.seed, start, stop)
-            own = sum((self._count(part, stream, chunk) for chunk in found), Counts())
+            found = stream.launches(self.seed, start, stop)
+            own = sum((self._count(part, stream, *x, stop) for x in found), Counts())
             chunks = int(min(8, _ROUND_SECONDS / (time.perf_counter() - began)) * chunks) or 1
             joint = map(Counts.from_json, self.processes.gather(dataclasses.asdict(own)))
             done += sum(sizes)
             yield sum(joint, Counts(seconds=time.perf_counter() - began))
 
-    def _count(self, part: Part, stream: Stream, chunk: Chunk) -> Counts:
-        first, counts = part.start + chunk.start, Counts()
-
-        def unseen(done: int, *rows: Any) -> tuple[Any, ...]:
-            """The first instance from `done` on, and the rows from there."""
-            skip = max(done - first, 0)
-            return first + skip, *jax.tree.map(lambda x: x[..., skip:], rows)
-
+    def _count(self, part: Part, stream: Stream, start: int, results: Any, stop: int) -> Counts:
+        names, first = [name for name, _ in stream.claims], part.start + start
+        end = min(part.start + stop, first + len(results[0]))
+        seen = [(self.resumed.tallied(name), self.resumed.covered(name)) for name in names]
+        extensions = tuple(tuple(self.statements[name].extensions) for name in names)
+        limits = np.array([first, end, self.resumed.examined]), np.array(seen)
+        if stream.method.on_gpu:
+            sums = jax.device_get(
+                _sums_on_device(stream.static(), extensions, results[:3], *limits)
+            )
+        else:
+            with host():
+                sums = _sums(stream, extensions, to_host(results[:3]), *limits)
+        examined, shares, by_claim = sums
+        counts = Counts()
+        if stream is part.streams[0]:
+            counts = Counts(int(examined), {name: int(x) for name, x in shares.items()})
+        for name, (_, covered), (tally, coverage) in zip(names, seen, by_claim, strict=True):
+            counts.tallies[name], counts.shortlists[name] = Tally.of(tally), {}
+            counts.coverage[name] = {str(part.start): Coverage.of(max(end, covered), coverage)}
+        if not self.records and self.shortlist is None:
+            return counts
+        chunk = stream.collect(start, results, stop)  # Only these need each instance on the host.
         if self.records:
             self.records.add(part, stream, chunk)
-        if stream is part.streams[0]:
-            _, verdict, features = unseen(
-                self.resumed.examined, chunk.verdict[0], chunk.properties[0].features
-            )
-            shared = {name: int(features[name].sum()) for name in SHARES if name in features}
-            counts = Counts(len(verdict), shared)
-        for (name, _), verdict, ratio, properties in zip(stream.claims, *chunk[1:4], strict=True):
-            rows = unseen(self.resumed.tallied(name), verdict, ratio)
-            counts.tallies[name] = Tally.of(*rows)
+        for name, (tallied, _), verdict, ratio in zip(names, seen, *chunk[1:3], strict=True):
+            skip = max(tallied - first, 0)
+            rows = first + skip, verdict[skip:], ratio[skip:]
             counts.shortlists[name] = self._shortlists(part, stream, name, *rows)
-            start, verdict, properties = unseen(self.resumed.covered(name), verdict, properties)
-            covered = Coverage.of(start, verdict, properties, self.statements[name])
-            counts.coverage[name] = {str(part.start): covered}
         return counts
 
     def _shortlists(
@@ -208,6 +217,25 @@ class _Counter:
             rows = index[own], verdict[own], ratio[own]
             lists[stratum(part.start, family)] = Shortlist.of(self.shortlist, *rows, refutable)
         return lists
+
+
+def _sums(stream: Stream, extensions: Any, results: Any, limits: Any, seen: Any) -> Any:
+    """Reduces a launch to a few numbers. Instances that a resumed run had seen are left out."""
+    (verdicts, ratios, by_suite), (first, end, examined) = results, limits
+    index, by_claim = first + stream.places(len(verdicts)), []
+    for i, properties in enumerate(each := stream.by_claim(by_suite)):
+        untallied, uncovered = ((index >= done) & (index < end) for done in seen[i])
+        verdict, ratio = xp.array(verdicts[:, i]), xp.array(ratios[:, i])
+        coverage = Coverage.sums(index, uncovered, verdict, properties, extensions[i])
+        by_claim.append((Tally.sums(index, untallied, verdict, ratio), coverage))
+    is_new, features = (index >= examined) & (index < end), each[0].features
+    shares = {
+        name: xp.count_nonzero(features[name] & is_new) for name in SHARES if name in features
+    }
+    return xp.count_nonzero(is_new), shares, by_claim
+
+
+_sums_on_device = bounded_jit(_sums, 2)
 
 
 def _compiled(parts: tuple[Part, ...]) -> tuple[Part, ...]:

@@ -8,7 +8,7 @@ result.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.mdp import MDP
+from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.compiling import (
     KEEP_NAN,
     UNOPTIMISED,
@@ -142,16 +143,25 @@ class Stream:
         return draw(bare, self.given, key_from_seed(seed), *numbers)
 
     def chunks(self, seed: int, start: int, stop: int, variant: int = 0) -> Iterator[Chunk]:
-        """`start` is a multiple of `share`. One chunk runs while the one before is read."""
+        """`start` is a multiple of `share`."""
+        return (self.collect(*x, stop) for x in self.launches(seed, start, stop, variant))
+
+    def launches(
+        self, seed: int, start: int, stop: int, variant: int = 0
+    ) -> Iterator[tuple[int, Any]]:
+        """Each chunk's first instance, and its results on the devices, in the order of `places`.
+
+        One chunk runs while the one before is read.
+        """
         devices, key, pending = jax.local_device_count(), key_from_seed(seed), None
         for first in range(start, stop, devices * self.share):
             starts = first + self.share * np.arange(devices)
             launched = first, self._launch(starts, key, stop, variant)
             if pending:
-                yield self._collect(*pending, stop)
+                yield pending
             pending = launched
         if pending:
-            yield self._collect(*pending, stop)
+            yield pending
 
     def compiled(self) -> "Stream":
         """With its program ready, and with tiles narrow enough for that program to fit."""
@@ -165,19 +175,31 @@ class Stream:
         require_memory("The claims, on one instance,", needed, on_each_device=True)
         return self
 
-    def _static(self) -> "Stream":
+    def static(self) -> "Stream":
         return dataclasses.replace(self, given=None)
 
     def _program(self) -> Any:
         leaves, tree = jax.tree.flatten(self.given)
         types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
-        return kept(_compile, self._static(), tree, types)
+        return kept(_compile, self.static(), tree, types)
 
     def _launch(self, starts: np.ndarray, key: PRNGKeyArray, stop: int, variant: int) -> Any:
         choices = np.array([variant, self.population.number], np.int32)
         return self._program()(starts, self.given, key, np.int64(stop), choices)
 
-    def _collect(self, start: int, results: Any, stop: int) -> Chunk:
+    def places(self, count: int) -> Array:
+        """For each row of a launch's results, the place of its instance in the chunk."""
+        return (
+            xp.arange(count)
+            .reshape(-1, self.width, len(self.population.families))
+            .swapaxes(1, 2)
+            .ravel()
+        )
+
+    def by_claim(self, by_suite: Sequence[Properties]) -> tuple[Properties, ...]:
+        return tuple(by_suite[_suites(self).index(_suite_of(claim))] for _, claim in self.claims)
+
+    def collect(self, start: int, results: Any, stop: int) -> Chunk:
         families = len(self.population.families)
 
         def in_order(x: Array) -> np.ndarray:
@@ -185,9 +207,7 @@ class Stream:
             return tiles.swapaxes(1, 2).reshape(-1, *x.shape[1:])[: stop - start].T
 
         verdict, ratio, properties, recorded = jax.tree.map(in_order, results)
-        suites = _suites(self)
-        rows = tuple(properties[suites.index(_suite_of(claim))] for _, claim in self.claims)
-        return Chunk(start, verdict, ratio, rows, recorded)
+        return Chunk(start, verdict, ratio, self.by_claim(properties), recorded)
 
 
 def _checked_record(record: Callable[..., Any], example: Any) -> FrozenFunction:
@@ -277,8 +297,12 @@ def examine_share(stream: Stream) -> Callable[..., Any]:
             args = (indices[0] % families).astype(jnp.int32), given, key, choices
             return for_each(lambda index: examine(index, *args), indices, stream.method)
 
-        # A tile holds one family. Those that lie wholly past the end are left out.
+        # A tile holds one family. On a CPU, those that lie wholly past the end are left out.
         indices = jnp.arange(stream.share).reshape(-1, stream.width, families).swapaxes(1, 2)
+        if stream.method.on_gpu:  # Each launch and each wait then serves all the tiles.
+            everyone = start[0] + indices.ravel()
+            args = everyone, (everyone % families).astype(jnp.int32), given, key, choices
+            return jax.vmap(examine, (0, 0, None, None, None))(*args)
         rows, rest = jnp.divmod(stop - start[0], families * stream.width)
         needed = jnp.clip(rows * families + jnp.minimum(rest, families), 0, stream.tiles)
         return map_tiles(
