@@ -56,11 +56,13 @@ from .solvers.results import Solution as Solution
 from .solvers.results import Status as Status
 from .solvers.simulation import Step as Step
 from .solvers.simulation import random_policy as random_policy
-from .solvers.simulation import simulate as simulate
 from .solvers.simulation import step as step
 from .solvers.soft import solve_soft as solve_soft
 from .solvers.stationary import stationary as stationary
 from .solvers.total.solve import solve_total as solve_total
+from .solvers.trajectories import Trajectory as Trajectory
+from .solvers.trajectories import rollout as rollout
+from .solvers.trajectories import simulate as simulate
 from .verification.claims.check import Check as Check
 from .verification.claims.paper import paper_claims as paper_claims
 from .verification.falsify.axioms import Audit as Audit

@@ -15,6 +15,8 @@ from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP
 from jaxgamma.text import printable
 
+_EXAMPLES = [name for name in examples.__all__ if name != "gridworld"]  # It needs a map.
+
 
 def find_model(
     name: str, discount: float | None = None, **of_table: Any
@@ -27,12 +29,12 @@ def find_model(
         for notice in notices or []:
             print(f"notice: {printable(str(notice.message))}", file=sys.stderr)
         return found
-    if name in examples.__all__:
+    if name in _EXAMPLES:
         if of_table.get("reward", "reward") != "reward" or of_table.get("sheet") is not None:
             raise InputError(f"--reward and --sheet are for a table, and {name} is an example.")
         mdp = getattr(examples, name)()
         return mdp if discount is None else mdp.replace(discount=discount), {}
-    raise InputError(f"{name} is neither a file nor an example ({', '.join(examples.__all__)}).")
+    raise InputError(f"{name} is neither a file nor an example ({', '.join(_EXAMPLES)}).")
 
 
 def terminal_states(mdp: MDP) -> list[str]:

@@ -27,7 +27,8 @@ from jaxgamma.fitting.rows import (
 from jaxgamma.model.arrays import as_array
 from jaxgamma.model.dynamics import step_discount, step_reward
 from jaxgamma.model.mdp import MDP
-from jaxgamma.model.validation import Fault
+from jaxgamma.model.validation import Fault, non_negative, sums_to_one
+from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.solvers.discounted.evaluation import evaluate
 from jaxgamma.solvers.soft import solve_soft
@@ -108,7 +109,7 @@ class Likelihood(Evidence):
         return -jnp.where(self._counts() == 0, 0, self.log_likelihood(mdp))
 
     def _counts(self) -> Array:
-        return jnp.ones(self._n_rows()) if self.weights is None else self.weights
+        return xp.ones(self._n_rows()) if self.weights is None else self.weights
 
     def log_likelihood(self, mdp: MDP) -> Float[Array, " N"]:
         """The log-likelihood of each row, without its weight."""
@@ -194,7 +195,7 @@ class Utilities(Evidence):
     def _faults(self, mdp: MDP) -> list[Fault]:
         self._require_a_value_for_each_state()
         infinite = Fault(
-            jnp.isinf(self.values), "values", self.values, "but NaN marks what was not observed"
+            xp.isinf(self.values), "values", self.values, "but NaN marks what was not observed"
         )
         return [*_prospect_faults(self.policies, self.prefix, mdp), infinite]
 
@@ -216,7 +217,7 @@ class Utilities(Evidence):
         return 0.5 * error.ravel() ** 2
 
     def _counts(self) -> Array:
-        return ~jnp.isnan(self.values)
+        return ~xp.isnan(self.values)
 
 
 @_pytree
@@ -236,6 +237,8 @@ class Preferences(Likelihood):
         worse: The prospects that were not chosen, in the same form.
         prefix: As for `Utilities`.
         weights: How often each row counts, `[N]`.
+        starts: Distributions over the states, `[K,S]`. If given, a prospect starts from one of
+            these, and the second number in its row says which.
 
     >>> high_over_middle = jg.Preferences([[0, 0, 0]], better=[[0, 2]], worse=[[0, 1]])
     >>> print(jnp.exp(high_over_middle.log_likelihood(jg.examples.cliff())))
@@ -247,27 +250,55 @@ class Preferences(Likelihood):
     worse: Int[Array, "N 2"]
     prefix: Array | None
     weights: Float[Array, " N"] | None
+    starts: Float[Array, "K S"] | None
     _by_row = "better", "worse", "weights"
 
     def __init__(
-        self, policies: Any, better: Any, worse: Any, *, prefix: Any = None, weights: Any = None
+        self,
+        policies: Any,
+        better: Any,
+        worse: Any,
+        *,
+        prefix: Any = None,
+        weights: Any = None,
+        starts: Any = None,
     ) -> None:
-        fields = _pairs(better, worse, "N,2", {1: "state"}, weights)
-        prospects = _prospects(policies, prefix)
-        vars(self).update(fields | prospects, _labels=fields["_labels"] + prospects["_labels"])
+        fields = _pairs(better, worse, "N,2", {1: "state"} if starts is None else {}, weights)
+        prospects, (starts, labels) = (
+            _prospects(policies, prefix),
+            detach_labels("starts", starts, 1),
+        )
+        starts = None if starts is None else 1.0 * jnp.asarray(as_array("starts", starts))
+        labels += fields["_labels"] + prospects["_labels"]
+        vars(self).update(fields | prospects, starts=starts, _labels=labels)
 
     def _faults(self, mdp: MDP) -> list[Fault]:
         faults = _prospect_faults(self.policies, self.prefix, mdp)
+        count, kind = mdp.n_states, "state"
+        if (starts := self.starts) is not None:
+            if starts.ndim != 2 or starts.shape[1] != count:
+                raise InputError(f"starts has shape {starts.shape}, but it must be [K, {count}].")
+            improper = ~(non_negative(starts).all(1) & sums_to_one(starts.sum(1)))
+            faults.append(Fault(improper, "starts", starts, "which is not a distribution"))
+            count, kind = len(starts), "start"
         for name, rows in (("better", self.better), ("worse", self.worse)):
             faults.append(
                 out_of_range(f"the policy of {name}", rows[:, 0], len(self.policies), "policies")
             )
-            faults.append(out_of_range(f"the state of {name}", rows[:, 1], mdp.n_states, "states"))
+            faults.append(out_of_range(f"the {kind} of {name}", rows[:, 1], count, f"{kind}s"))
         return faults
 
-    def _log_likelihood(self, mdp: MDP) -> Array:
+    def _utilities(self, mdp: MDP) -> list[Float[Array, " N"]]:
+        """Of the better and of the worse side of each row."""
         utility = prospect_utilities(mdp, self.policies, self.prefix)
-        return _logit(*(utility[rows[:, 0], rows[:, 1]] for rows in (self.better, self.worse)))
+        if (starts := self.starts) is not None:
+            undefined = (jnp.isnan(utility)[:, None] & (starts > 0)).any(2)
+            means = (jnp.where(jnp.isnan(utility), 0, utility)[:, None] * starts).sum(2)
+            utility = jnp.where(undefined, jnp.nan, means / starts.sum(1)).astype(utility.dtype)
+        return [utility[rows[:, 0], rows[:, 1]] for rows in (self.better, self.worse)]
+
+    def _log_likelihood(self, mdp: MDP) -> Array:
+        return _logit(*self._utilities(mdp))
 
 
 def _pairs(better: Any, worse: Any, shape: str, kinds: Any, weights: Any) -> dict[str, Any]:
@@ -337,6 +368,10 @@ class Segments(Likelihood):
         return faults
 
     def _log_likelihood(self, mdp: MDP) -> Array:
+        return _logit(*self._utilities(mdp))
+
+    def _utilities(self, mdp: MDP) -> list[Float[Array, " N"]]:
+        """The return of the better and of the worse side of each row."""
         mdp = _environments(mdp)[0]
 
         def worth(steps: Array) -> Array:
@@ -347,7 +382,7 @@ class Segments(Likelihood):
             paid = jnp.where(state < 0, 0, step_reward(mdp, state, action, following))
             return paid[:, 0] + (so_far * paid[:, 1:]).sum(1)
 
-        return _logit(worth(self.better), worth(self.worse))
+        return [worth(self.better), worth(self.worse)]
 
 
 def _environments(mdp: MDP) -> MDP:

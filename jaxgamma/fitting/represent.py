@@ -1,15 +1,10 @@
 """Whether any reward expresses some preferences or utilities, with a proof if none does.
 
-With T and Γ fixed, a prospect's utility is x·R, where x is its discounted occupancy. So a strict
-order is a linear program: maximise the margin m subject to (x_better − x_worse)·R ≥ m and |R| ≤ 1.
-If the best margin is 0, the dual solution is weights y ≥ 0 with Σ y·(x_better − x_worse) = 0. Given
-utilities u are a linear system, whose residual is a y with Σ y·x = 0 and y·u ≠ 0.
-
-The solver only proposes a reward or a proof. Each is checked here against its own rounding.
+With T and Γ fixed, a prospect's utility is x·R, where x is its discounted occupancy. `prospects.py`
+finds each x, and `feasibility.py` solves the system that they make.
 """
 
 import contextlib
-import functools
 import math
 import textwrap
 from collections.abc import Iterator
@@ -21,28 +16,36 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxgamma.errors import InputError
-from jaxgamma.fitting.evidence import Preferences, Utilities, prospect_utilities
+from jaxgamma.fitting.evidence import Preferences, Segments, Utilities, prospect_utilities
+from jaxgamma.fitting.feasibility import (
+    System,
+    by_least_squares,
+    exact_values,
+    strict_order,
+)
+from jaxgamma.fitting.prospects import coefficients, sides_of
 from jaxgamma.linalg.derivative import with_derivatives_of
+from jaxgamma.model.arrays import as_array
 from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import without_functions
 from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.naming import states_of
-from jaxgamma.model.policy import follow, probabilities
-from jaxgamma.runtime.backend import xp
+from jaxgamma.model.policy import follow_for_ever, probabilities
+from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.machine import require_memory
+from jaxgamma.runtime.method import MEDIUM
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.placement import known_value
+from jaxgamma.runtime.placement import broadcast, is_cheap_to_read, known_value, to_host
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.runtime.routes import Needs
-from jaxgamma.solvers.occupancy import occupancy_of
+from jaxgamma.solvers.discounted.evaluation import chain_utility
 from jaxgamma.solvers.results import Status
 from jaxgamma.text import printable
 
-_ROOM = 16  # A check allows this many times the estimated rounding.
 _SHOWN_ROWS = 12
-_HIGHS = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
+_MOST_COEFFICIENTS = 25_000_000
 
 
 class Representation(NamedTuple):
@@ -105,7 +108,9 @@ _PROOFS = {
 }
 
 
-def represent(environment: MDP, evidence: Preferences | Utilities) -> Representation:
+def represent(
+    environment: MDP, evidence: Preferences | Segments | Utilities, *, indifferent: Any = None
+) -> Representation:
     """Find a reward R(s,a) that expresses the evidence, or prove that none exists.
 
     The transitions and the discounts are the environment's. Its rewards are ignored, but a
@@ -114,12 +119,13 @@ def represent(environment: MDP, evidence: Preferences | Utilities) -> Representa
 
     Args:
         environment: The model, or a batch of models that share the evidence.
-        evidence: `Preferences`, whose rows are read as strict orders, or `Utilities`, which must be
-            met exactly. Both may have a `prefix`. A row of weight 0 is left out.
+        evidence: `Preferences` or `Segments`, whose rows are read as strict orders, or `Utilities`,
+            which must be met exactly. A row of weight 0 is left out.
+        indifferent: Booleans `[N]` that mark the rows whose two sides must be equally good.
 
     Raises:
         ValueError: For a bad row, or a prospect that has no utility. In a batch or under `jit`, the
-            status is `INVALID` instead.
+            status is `INVALID` instead. Also for a system of more than 25 million coefficients.
 
     >>> cliff = jg.examples.cliff().replace(discount=0.9)
     >>> stay, down, nan = [0, 0, 0], [0, 1, 1], np.nan
@@ -130,48 +136,76 @@ def represent(environment: MDP, evidence: Preferences | Utilities) -> Representa
     """
     if not isinstance(environment, MDP):
         raise InputError(f"environment must be an MDP, not {type(environment).__name__}.")
-    if not isinstance(evidence, Preferences | Utilities):
-        raise InputError(
-            f"evidence must be Preferences or Utilities, not {type(evidence).__name__}."
-        )
+    if not isinstance(evidence, Preferences | Segments | Utilities):
+        kind = type(evidence).__name__
+        raise InputError(f"evidence must be Preferences, Segments or Utilities, not {kind}.")
     evidence, batch = evidence._for(environment), environment.batch_shape
-    steps = 1 if evidence.prefix is None else 1 + evidence.prefix.shape[1]
-    numbers = 8 * evidence._counts().size + steps * len(evidence.policies) * environment.n_states
-    require_memory(
-        "The occupancies of these prospects",
-        8 * numbers * environment.n_actions * environment.n_states,
-    )
+    is_strict = ~_check_indifferent(evidence, indifferent)
+    _require_room(environment, evidence)
     if not batch:
-        evidence._check(environment)
-    reward, *rest = run(_represent, environment, evidence, needs=Needs.NUMPY)
+        _check(environment, evidence)
+    reward, *rest = run(_represent, environment, evidence, is_strict, needs=Needs.NUMPY)
     found = Representation(unchecked(environment, reward=reward, _timing=None), *rest)
     if not batch and known_value(found.status) == Status.INVALID:
         _refuse_divergence(environment, evidence)
     return found
 
 
-def _prospects(evidence: Any) -> Any:
-    """The policy and the start state of each row, `[sides,N,2]`."""
-    if isinstance(evidence, Preferences):
-        return xp.stack([evidence.better, evidence.worse])
-    return xp.indices(evidence.values.shape).reshape(2, -1).T[None]
+def _check_indifferent(evidence: Any, indifferent: Any) -> Any:
+    count = evidence._n_rows()
+    if indifferent is None:
+        return np.zeros(count, bool)
+    if isinstance(evidence, Utilities):
+        raise InputError("indifferent is for Preferences and Segments. Utilities are all exact.")
+    marks = as_array("indifferent", indifferent)
+    if marks.dtype != bool or marks.shape not in ((), (count,)):
+        raise InputError(f"indifferent must be {count} booleans, one for each row of the evidence.")
+    return broadcast(marks, (count,))
+
+
+def _require_room(mdp: MDP, evidence: Any) -> None:
+    if _goes_by_state(mdp, evidence):
+        return
+    rows = evidence.values.size if isinstance(evidence, Utilities) else evidence._n_rows()
+    if isinstance(evidence, Utilities) and (values := known_value(evidence.values)) is not None:
+        rows = np.count_nonzero(~np.isnan(values))
+    if (size := rows * mdp.n_states * mdp.n_actions) > _MOST_COEFFICIENTS:
+        raise InputError(
+            f"{rows:,} rows of evidence about {mdp.n_states:,} states make {size:,} coefficients, "
+            f"past the limit of {_MOST_COEFFICIENTS:,}. Use fewer rows, or use fit."
+        )
+    steps = 1 if (prefix := getattr(evidence, "prefix", None)) is None else 1 + prefix.shape[1]
+    require_memory("The occupancies of these prospects", 64 * size * steps)
+
+
+def _check(mdp: MDP, evidence: Any) -> None:
+    with host(concrete := is_cheap_to_read((mdp, evidence))):
+        mdp, evidence = to_host((mdp, evidence)) if concrete else (mdp, evidence)
+        evidence._check(mdp)
 
 
 def _refuse_divergence(mdp: MDP, evidence: Any) -> None:
+    if isinstance(evidence, Segments):
+        return
     utility = np.asarray(prospect_utilities(mdp, evidence.policies, evidence.prefix))
-    prospects = np.asarray(_prospects(evidence))[:, np.ravel(evidence._counts()) > 0]
-    for policy, state in prospects[np.isnan(utility[*prospects.T].T)][:1]:
+    prospects = sides_of(evidence)[:, np.ravel(evidence._counts()) > 0].reshape(-1, 2)
+    starts = getattr(evidence, "starts", None)
+    starts = np.eye(mdp.n_states, dtype=bool) if starts is None else np.asarray(starts) > 0
+    for row, state in np.argwhere(np.isnan(utility[prospects[:, 0]]) & starts[prospects[:, 1]])[:1]:
+        policy = prospects[row, 0]
         raise InputError(
             f"Policy {policy} has no utility from the state {states_of(mdp).names[state]!r}, "
             "whatever the reward, because its discounted visits diverge. Lower the discounts."
         )
 
 
-def _represent(mdp: MDP, evidence: Any) -> tuple[Array, ...]:
+def _represent(mdp: MDP, evidence: Any, is_strict: Array) -> tuple[Array, ...]:
     shape = evidence.values.shape if isinstance(evidence, Utilities) else evidence.better.shape[:1]
     like = jax.ShapeDtypeStruct((*mdp.reward.shape, math.prod(shape)), mdp.reward.dtype)
-    reward, margin, weights, status = tiled(_DECIDE, like, without_functions(mdp), evidence)
-    if isinstance(evidence, Preferences):
+    reward, margin, weights, status = tiled(
+        _DECIDE, like, without_functions(mdp), evidence, is_strict
+    )
+    if not isinstance(evidence, Utilities):
         margin = with_derivatives_of(_weighted_margin, (mdp, evidence, reward, weights), margin)
     return (
         nan_where(status != Status.OK, reward, mdp),
@@ -184,146 +218,57 @@ def _represent(mdp: MDP, evidence: Any) -> tuple[Array, ...]:
 def _weighted_margin(params: Any) -> Array:
     """With the primal and the dual solution held still, this has the margin's derivative."""
     mdp, evidence, reward, weights = params
-    utility = prospect_utilities(unchecked(mdp, reward=reward), evidence.policies, evidence.prefix)
-    better, worse = (utility[x[:, 0], x[:, 1]] for x in (evidence.better, evidence.worse))
-    return (weights * jnp.where(weights > 0, better - worse, 0)).sum()
+    better, worse = evidence._utilities(unchecked(mdp, reward=reward))
+    return (weights * jnp.where(weights != 0, better - worse, 0)).sum()
 
 
-class _System(NamedTuple):
-    """A row for each piece of evidence, and a column for each reward that is free."""
-
-    rows: np.ndarray
-    rounding: np.ndarray
-    """How far each entry may be off."""
-    eps: float
-
-    def is_proof(self, weights: np.ndarray) -> bool:
-        """Whether the weighted rows cancel, and by more digits than rounding could supply."""
-        allowed = _ROOM * np.abs(weights) @ self.rounding
-        size = np.abs(weights) @ np.abs(self.rows).max(1, initial=0)
-        least = np.abs(weights) @ np.minimum(self.rounding.max(1, initial=0) / self.eps, 1)
-        is_sharp = allowed.max(initial=0) <= self.eps**0.25 * max(size, least)
-        return bool(weights.any() and is_sharp and (np.abs(weights @ self.rows) <= allowed).all())
-
-    def balanced(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows, with a largest entry of 1 in each row and column; and the two scales."""
-        rows = np.where(np.abs(self.rows) > self.rounding, self.rows, 0)
-        by_row = _largest(rows, 1)
-        by_column = _largest(rows / by_row[:, None], 0)
-        return rows / by_row[:, None] / by_column, by_row, by_column
-
-    def polished(self, weights: np.ndarray) -> np.ndarray:
-        """From the solver's weights on the balanced rows, cleaner ones on the rows themselves."""
-        balanced, by_row, _ = self.balanced()
-        used = np.abs(weights) > 1000 * self.eps * np.abs(weights).max()
-        columns, weights = balanced[used].T, np.where(used, weights, 0)
-        weights[used] -= np.linalg.lstsq(columns, columns @ weights[used], self.eps**0.75)[0]
-        return weights / by_row / (np.abs(weights / by_row).sum() or 1)
-
-
-def _largest(x: np.ndarray, axis: int) -> np.ndarray:
-    largest = np.abs(x).max(axis, initial=0)
-    return np.where(largest > 0, largest, 1)
-
-
-def _decide(mdp: MDP, evidence: Any) -> tuple[Any, ...]:
+def _decide(mdp: MDP, evidence: Any, is_strict: np.ndarray) -> tuple[Any, ...]:
     """The reward, the margin, the weights of the rows, and the status. In NumPy."""
     counts, dtype = np.ravel(evidence._counts()), mdp.reward.dtype
     reward, weights, used = np.zeros(mdp.reward.shape), np.zeros(len(counts)), counts > 0
     free = np.asarray(mdp.available & ~mdp.terminal[:, None])
     with contextlib.suppress(InputError):
         evidence._check(mdp)
-        rows, rounding = _occupancy_rows(mdp, evidence, _prospects(evidence)[:, used], free)
-        if isinstance(evidence, Preferences):
-            found = _strict_order(_System(rows, rounding, np.finfo(float).eps), dtype)
+        mdp = jax.tree.map(lambda x: x.astype(float) if x.dtype.kind == "f" else x, mdp)
+        eps = float(np.finfo(float).eps)
+        if isinstance(evidence, Utilities):
+            eps = float(
+                max(np.finfo(x).eps for x in (dtype, np.result_type(evidence.values, np.float32)))
+            )
+        if _goes_by_state(mdp, evidence) and (found := _state_by_state(mdp, evidence, free, eps)):
+            return found
+        rows, rounding = (x[:, free.ravel()] for x in coefficients(mdp, evidence, used))
+        system = System(rows, rounding * (eps / np.finfo(float).eps), eps)
+        if isinstance(evidence, Utilities):
+            found = exact_values(system, np.ravel(evidence.values)[used].astype(float), dtype)
         else:
-            values = np.ravel(evidence.values)[used]
-            eps = max(np.finfo(x).eps for x in (dtype, np.result_type(values, np.float32)))
-            system = _System(rows, rounding * (eps / np.finfo(float).eps), float(eps))
-            found = _exact_values(system, values.astype(float), dtype)
+            found = strict_order(system, is_strict[used], dtype)
         reward[free], margin, weights[used], status = found
         return reward, margin, weights, status
     return reward, np.nan, weights, Status.INVALID
 
 
-def _occupancy_rows(mdp: MDP, evidence: Any, prospects: Any, free: Any) -> tuple[Any, Any]:
-    """x, or x_better − x_worse, for each row; and its rounding. It is found in float64."""
-    mdp = jax.tree.map(lambda x: x.astype(float) if x.dtype.kind == "f" else x, mdp)
-
-    @functools.cache
-    def by_step(number: int, state: int) -> np.ndarray:
-        """The occupancy during each step of the prefix, and then for ever after."""
-        here, steps = 1.0 * (np.arange(mdp.n_states) == state), []
-        for policy in () if evidence.prefix is None else evidence.prefix[number]:
-            steps.append(here[:, None] * probabilities(mdp, policy))
-            here = follow(mdp, policy).matrix.for_solving().transpose().apply(here)
-        if going_on := here.sum():
-            steps.append(going_on * occupancy_of(mdp, evidence.policies[number], here / going_on))
-        else:
-            steps.append(np.zeros(free.shape))
-        if not np.isfinite(steps).all():
-            raise InputError
-        return np.array(steps)[:, free]
-
-    rows, rounding = np.zeros((2, prospects.shape[1], free.sum()))
-    for i, sides in enumerate(prospects.swapaxes(0, 1).tolist()):
-        better, worse = by_step(*sides[0]), by_step(*sides[1]) if sides[1:] else 0.0
-        # Steps that two prospects share cancel exactly, however small the rest is.
-        sizes = (better + worse)[(better != worse).any(1)].sum(0)
-        horizon = better.sum() + np.sum(worse)
-        rows[i] = (better - worse).sum(0)
-        rounding[i] = np.finfo(float).eps * (len(better) + 4 + horizon) * sizes
-    return rows, rounding
+def _goes_by_state(mdp: MDP, evidence: Any) -> bool:
+    """Whether the model is large, and the evidence gives whole utilities of stationary policies."""
+    if not isinstance(evidence, Utilities) or evidence.prefix is not None or mdp.n_states <= MEDIUM:
+        return False
+    return (values := known_value(evidence.values)) is not None and not np.isnan(values).any()
 
 
-def _strict_order(system: _System, dtype: Any) -> tuple[Any, ...]:
-    """HiGHS sees the rows as they are, which gives the best margin, and then balanced."""
-    from scipy.optimize import linprog  # Importing the package does not wait for SciPy.
-
-    (balanced, by_row, by_column), (count, size) = system.balanced(), system.rows.shape
-    if not count:
-        return 0, np.inf, 0, Status.OK
-    unscaled = balanced * by_row[:, None] * by_column / by_row.max()
-    for rows, scale in (unscaled, np.ones(size)), (balanced, by_column):
-        objective, bounds = np.r_[np.zeros(size), -1], [(-1, 1)] * size + [(None, None)]
-        found = linprog(
-            objective, np.c_[-rows, np.ones(count)], np.zeros(count), bounds=bounds, options=_HIGHS
-        )
-        if not found.success:
-            continue
-        reward, duals = found.x[:-1] / scale, np.maximum(-found.ineqlin.marginals, 0)
-        reward = (reward / (np.abs(reward).max(initial=0) or 1)).astype(dtype) + 0.0
-        if (system.rows @ reward > _ROOM * system.rounding @ np.abs(reward)).all():
-            duals = duals if rows is unscaled else duals / by_row
-            return reward, (system.rows @ reward).min(), duals / duals.sum(), Status.OK
-        weights = system.polished(duals * by_row if rows is unscaled else duals)
-        if (weights >= 0).all() and system.is_proof(weights):
-            return 0, 0.0, weights, Status.INFEASIBLE
-    return 0, np.nan, 0, Status.NOT_CONVERGED
-
-
-def _exact_values(system: _System, values: np.ndarray, dtype: Any) -> tuple[Any, ...]:
-    """Least squares gives a reward that fits, or a residual that is the proof."""
-    balanced, by_row, by_column = system.balanced()
-    noise = _ROOM * (system.rounding / by_row[:, None] / by_column).max(initial=system.eps)
-    inverse, reward = np.linalg.pinv(balanced, rtol=noise), np.zeros(len(by_column))
-    for _ in range(3):  # Each further pass recovers digits that the first lost.
-        reward += inverse @ ((values - system.rows @ reward) / by_row) / by_column
-    # A value of 0 is met only if the rewards that should be 0 are exactly so.
-    is_noise = np.abs(reward * by_column) <= noise * np.abs(reward * by_column).max(initial=0)
-    for candidate in np.where(is_noise, 0, reward), reward:
-        residual = values - system.rows @ candidate.astype(dtype)
-        allowed = _ROOM * (system.rounding @ np.abs(candidate) + system.eps * np.abs(values))
-        allowed = np.maximum(
-            allowed, np.minimum(allowed.max(initial=0), noise**0.5 * np.abs(values))
-        )
-        is_sharp = allowed.max(initial=0) <= system.eps**0.25 * np.abs(values).max(initial=0)
-        if is_sharp and (np.abs(residual) <= allowed).all():
-            return candidate + 0.0, np.nan, 0, Status.OK
-    weights = system.polished(residual / by_row / np.abs(residual / by_row).max())
-    if system.is_proof(weights) and weights @ values > _ROOM * np.abs(weights) @ allowed:
-        return 0, np.nan, weights, Status.INFEASIBLE
-    return 0, np.nan, 0, Status.NOT_CONVERGED
+def _state_by_state(mdp: MDP, evidence: Utilities, free: np.ndarray, eps: float) -> tuple[Any, ...]:
+    """Each policy's reward is u − M u, so each state has a small system of its own."""
+    chains = [follow_for_ever(mdp, policy).for_solving() for policy in evidence.policies]
+    if any(chain_utility(chain)[1].any() for chain in chains):
+        raise InputError
+    matrices, values = [chain.matrix for chain in chains], np.asarray(evidence.values, float)
+    pairs = list(zip(matrices, values, strict=True))
+    paid = np.array([u - matrix.apply(u) for matrix, u in pairs]).T
+    sizes = np.array([abs(u) + matrix.apply(abs(u)) for matrix, u in pairs]).T
+    weights = np.stack([probabilities(mdp, policy) * free for policy in evidence.policies], 1)
+    reward, proof, status = by_least_squares(weights, paid, sizes, eps)
+    # Weights y on the rewards are weights y − Mᵀ y on the utilities.
+    proof = np.array([y - m.transpose().apply(y) for m, y in zip(matrices, proof.T, strict=True)])
+    return reward, np.nan, proof.ravel() / (abs(proof).sum() or 1), status
 
 
 _DECIDE = Kernel(_decide, ("float S A", "float", "float K", "int"), in_numpy=True)

@@ -16,6 +16,7 @@ from jaxgamma.model.mdp import MDP
 from jaxgamma.model.naming import actions_of, numbered_policy, states_of, with_names
 from jaxgamma.model.policy import is_deterministic
 from jaxgamma.model.validation import Fault, at_fault, first_fault, non_negative, sums_to_one
+from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.placement import known_value
 
 
@@ -221,9 +222,11 @@ def policy_faults(name: str, policies: Array | None, mdp: MDP) -> list[Fault]:
         raise InputError(
             f"{name} has shape {policies.shape}, but for this model it must end in {core}."
         )
-    available = jnp.broadcast_to(mdp.available, policies.shape[: -len(core)] + mdp.available.shape)
+    available = xp.broadcast_to(mdp.available, policies.shape[: -len(core)] + mdp.available.shape)
     if is_deterministic(policies):
-        allowed = jnp.take_along_axis(available, policies[..., None], -1, mode="clip")[..., 0]
+        allowed = xp.take_along_axis(available, policies.clip(0, mdp.n_actions - 1)[..., None], -1)[
+            ..., 0
+        ]
         return [
             out_of_range(name, policies, mdp.n_actions, "actions"),
             Fault(~allowed, name, policies, "an action that is unavailable there"),

@@ -7,7 +7,9 @@ constant, w is an eigenvector of every policy's matrix, whose radius is exactly 
 
 import functools
 import math
+import numbers
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,6 +26,7 @@ from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.batch_axes import over_batch
 from jaxgamma.runtime.chunks import in_chunks
 from jaxgamma.runtime.compiling import bounded_jit, with_options
+from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.method import Method
 from jaxgamma.runtime.parallel import local_mesh
 from jaxgamma.runtime.placement import (
@@ -69,7 +72,12 @@ Drawn = tuple[
 
 
 def draw(
-    key: PRNGKeyArray, n_states: int, n_actions: int, family: Array | int, dtype: DTypeLike
+    key: PRNGKeyArray,
+    n_states: int,
+    n_actions: int,
+    family: Array | int,
+    dtype: DTypeLike,
+    rows: Callable[[Array, Array], Array] = _normalised,
 ) -> Drawn:
     """One model of the family with that number."""
     keys, pairs = jax.random.split(repeatable(key), 3), (n_states, n_actions)
@@ -78,6 +86,7 @@ def draw(
         uniform(keys[0], (3, *pairs), dtype),
         normal(keys[1], (n_states, n_actions + 1), dtype),
         uniform(keys[2], (*pairs, n_states), dtype),
+        rows,
     )
 
 
@@ -86,6 +95,7 @@ def shape_family(
     by_pair: Float[Array, "3 ... S A"],
     noise: Float[Array, "... S A+1"],
     by_step: Float[Array, "... S A S"],
+    rows: Callable[[Array, Array], Array] = _normalised,
 ) -> Drawn:
     """Models of one family, from uniform numbers and from normal `noise`."""
 
@@ -104,7 +114,7 @@ def shape_family(
     is_first = (np.arange(n_states) == 0)[:, None]
     support = xp.where((among("absorbing") & is_first)[..., None], targets == 0, support)
     reward = xp.where(among("ties"), xp.round(noise[..., 1:]), noise[..., 1:])
-    drawn = _normalised(by_step, support), reward, 0.5 + 0.49 * level
+    drawn = rows(by_step, support), reward, 0.5 + 0.49 * level
     axis = noise.ndim - 1  # Of the actions.
 
     # Actions come in identical pairs among ties, and are all alike in an absorbing state.
@@ -132,12 +142,15 @@ def random_mdp(
     family: str = "dense",
     radius: Any = None,
     discount: Any = None,
+    branching: int | None = None,
+    concentration: float = 1.0,
     dtype: DTypeLike | None = None,
 ) -> MDP:
     """A random model with standard normal rewards, or a batch of such models.
 
-    By default the model is admissible, and usually has some discounts above 1. A bad argument
-    raises a `ValueError` that names it.
+    By default, Γ(s,a) = c(s,a)·w(s) / E[w(s')], where c is uniform from 0.5 to 0.99, and log w is
+    normal with a standard deviation of 0.5. Such a model is admissible, and usually has some
+    discounts above 1. A bad argument raises a `ValueError` that names it.
 
     Args:
         key: A JAX random key.
@@ -147,9 +160,14 @@ def random_mdp(
         family: `"dense"` (each row is uniform on the simplex), `"sparse"` (two next states),
             `"deterministic"`, `"absorbing"` (state 0 has no choice and no way out) or `"ties"`
             (whole-number rewards, and actions in identical pairs).
-        radius: If given, every policy has exactly this spectral radius, which may be 1 or more. It
-            is a number, or has one entry for each instance.
+        radius: If given, it takes the place of c, so every policy has exactly this spectral radius.
+            That is a constant-γ model in other units. It is a number, which may be 1 or more, or
+            has one entry for each instance.
         discount: If given, the model is an ordinary MDP with this constant γ.
+        branching: If given, each action has this many next states, drawn without replacement, as
+            in a Garnet.
+        concentration: The parameter of each row's Dirichlet distribution. A small one gives rows
+            that are nearly deterministic.
         dtype: float32 or float64. The default is JAX's default.
 
     >>> models = jg.random_mdp(jax.random.key(0), 5, 2, batch=(3,), radius=1.25)
@@ -170,7 +188,9 @@ def random_mdp(
         radius = broadcast(cast(as_array("radius", radius), dtype), batch).reshape(-1)
         if not isinstance(radius, jax.core.Tracer) and not (radius >= 0).all():
             raise InputError(f"radius must be 0 or more, not {radius.min():g}.")
-    count, one = math.prod(batch), with_options(_instance, sizes=sizes, dtype=dtype)
+    shape = _check_rows(branching, concentration, family, n_states)
+    count, one = math.prod(batch), with_options(_instance, sizes=sizes, dtype=dtype, **shape)
+    require_memory("These models", 2 * count * n_states**2 * n_actions * dtype.itemsize)
     words = viewed(jax.random.key_data(repeatable(key)))
     rows = [np.arange(count), radius, words[None], np.full(1, FAMILIES.index(family), np.int32)]
     if count and default_platform() == "cpu" and is_cheap_to_read(rows):
@@ -189,6 +209,17 @@ def random_mdp(
     )
 
 
+def _check_rows(branching: Any, concentration: Any, family: str, n_states: int) -> dict[str, Any]:
+    if branching is not None:
+        if (branching := require_count("branching", branching)) > n_states:
+            raise InputError(f"branching is {branching}, but there are only {n_states} states.")
+        if family in ("sparse", "deterministic"):
+            raise InputError(f"The family {family!r} has its own branching. Give only one of them.")
+    if not isinstance(concentration, numbers.Real) or not 0 < float(concentration) < math.inf:
+        raise InputError(f"concentration must be one number above 0, not {concentration!r}.")
+    return {"branching": branching, "concentration": float(concentration)}
+
+
 _drawn_at_once = bounded_jit(over_batch, 2)
 
 
@@ -199,8 +230,22 @@ def _instance(
     family: Array,
     sizes: tuple[int, int],
     dtype: DTypeLike,
+    branching: int | None,
+    concentration: float,
 ) -> tuple[Array, Array, Array]:
     key = jax.random.fold_in(repeatable(key), index)
-    transition, reward, contraction, log_weights = draw(key, *sizes, family, dtype)
+
+    def rows(uniforms: Array, support: Array) -> Array:
+        for_support, for_weights = jax.random.split(jax.random.fold_in(key, 2**31))
+        if branching is not None:  # An absorbing state keeps its one next state.
+            ranks = jax.random.bits(for_support, uniforms.shape, np.uint32).argsort(-1)
+            support &= (ranks < branching) | (support.sum(-1, keepdims=True) == 1)
+        if concentration == 1:
+            return _normalised(uniforms, support)
+        # In logarithms, since the gamma variables of a small concentration underflow.
+        logits = jax.random.loggamma(for_weights, concentration, uniforms.shape, float)
+        return jax.nn.softmax(logits, where=support).astype(dtype)
+
+    transition, reward, contraction, log_weights = draw(key, *sizes, family, dtype, rows)
     contraction = contraction if radius is None else radius
     return transition, reward, planted_discount(contraction, jnp.exp(log_weights), transition)

@@ -1,41 +1,33 @@
-"""Samples: single steps, trajectories and random policies."""
+"""Samples: single steps and random policies."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import require_count
 from jaxgamma.model.batches import Batched, joint_batch_shape
 from jaxgamma.model.dynamics import is_valid, require_rows, step_reward
-from jaxgamma.model.labels import is_pandas
 from jaxgamma.model.mdp import MDP, require_model
 from jaxgamma.model.naming import (
     actions_of,
-    has_names,
-    is_one_hot,
     numbered,
-    numbered_states,
     states_of,
 )
-from jaxgamma.model.policy import Policy, follow, is_deterministic
+from jaxgamma.model.policy import Policy
 from jaxgamma.model.sampling import simplex
 from jaxgamma.model.transitions.form import index_at
-from jaxgamma.model.validation import non_negative, sums_to_one
 from jaxgamma.runtime.batch_axes import over_batch
 from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import broadcast, known_value
-from jaxgamma.runtime.routes import Needs
-from jaxgamma.solvers.arguments import check_start, require_states
-from jaxgamma.solvers.timeline import Model, Recursion, first_model, first_policy, unfold
 
 
 class Step(NamedTuple):
@@ -106,7 +98,7 @@ def _require_available(mdp: MDP, state: Any, action: Any) -> None:
 @bounded_jit
 def _steps(key: PRNGKeyArray, mdp: MDP, state: Array, action: Array) -> Step:
     def in_one_model(mdp: MDP, *draws: Array) -> Step:
-        draw, valid = require_rows(mdp, "step").sampler(mdp.discount), is_valid(mdp)
+        draw, valid = require_rows(mdp, "step").sampler(mdp.discount, draws[0].size), is_valid(mdp)
 
         def one(level: Array, state: Array, action: Array) -> tuple[Array, ...]:
             in_range = (
@@ -123,115 +115,6 @@ def _steps(key: PRNGKeyArray, mdp: MDP, state: Array, action: Array) -> Step:
 
     levels = jax.random.uniform(key, state.shape, mdp.reward.dtype)
     return over_batch(in_one_model, len(mdp.batch_shape), mdp, levels, state, action)
-
-
-def simulate(
-    key: PRNGKeyArray, mdp: Model, policy: Any, start: Any, steps: int
-) -> tuple[Int[Array, "... steps"], Int[Array, "... steps"]]:
-    """Sample a trajectory: the states that it visits, and the action that it takes in each.
-
-    The first state is `start`, and the process stays in a terminal state. After a step that ends
-    the episode, it stays in the state that it entered, and takes no action, which is shown as −1.
-    In continuous time, a step is a jump.
-
-    From the first state in which the policy takes an unavailable action, both arrays are −1. A bad
-    start raises a `ValueError`. Under `jit`, it makes both arrays −1 throughout.
-
-    Args:
-        key: A JAX random key.
-        mdp: The model, or a function from the step t = 0, 1, … to that step's model.
-        policy: As for `evaluate`, or a function of the step.
-        start: A state, or an array of states that begins with the model's batch axes, for one
-            trajectory from each. Floats `[S]` are a distribution to draw the start from.
-            Integers that could be states or a distribution, such as `[0, 0, 1]`, are refused.
-        steps: The length of a trajectory.
-
-    >>> states, actions = jg.simulate(jax.random.key(0), jg.examples.cliff(), [0, 1, 1], 2, 4)
-    >>> print(states, actions)
-    [2 1 0 0] [1 1 0 0]
-    """
-    first, steps = first_model(mdp), require_count("steps", steps, 0)
-    require_rows(first, "simulate")
-    start, batch = (
-        _check_starts(first, start),
-        joint_batch_shape(first, first_policy(first, policy)),
-    )
-    if jnp.issubdtype(start.dtype, jnp.floating):
-        batch = joint_batch_shape(Batched(None, batch), Batched.of(start, 1, "start"))
-        key, for_start = jax.random.split(key)
-        drawn = jax.random.categorical(for_start, jnp.log(jnp.maximum(start, 0)), shape=batch)
-        start = jnp.where(non_negative(start).all(-1) & sums_to_one(start.sum(-1)), drawn, -1)
-    # Axes of `start` beyond those of a batch of models are more walkers in the same model.
-    shared = len(batch) if first.batch_shape or not batch else start.ndim
-    own, walkers = start.shape[:shared], start.shape[shared:]
-    batch = joint_batch_shape(Batched(None, batch), Batched(None, own, "start"))
-    start = jnp.broadcast_to(start.astype(int), batch + walkers)
-    given = Batched(keys_for(key, start.shape), batch), Batched(start, batch)
-    return unfold(_WALK, mdp, first, policy, steps, *given)
-
-
-def _check_starts(mdp: MDP, start: Any) -> Array:
-    """Integer states, or a distribution. A numbered Series of integers is a column of states."""
-    is_series = is_pandas(start) and start.ndim == 1
-    is_column = is_series and {start.dtype.kind, start.index.dtype.kind} <= set("iu")
-    named, start = has_names(start), numbered_states(mdp, start.to_numpy() if is_column else start)
-    if not is_deterministic(start) or start.dtype == bool:
-        return jnp.asarray(check_start(mdp, 1.0 * start).value)
-    require_states(mdp, start)
-    in_doubt = not (named or isinstance(start, jax.core.Tracer) or mdp.n_states == 1)
-    if in_doubt and (is_one_hot(mdp, start) or (is_column and start.sum() == 1)):
-        raise InputError(
-            "start could be several states or a distribution. For a distribution, give floats. "
-            "For states, give their names as text, such as ['0', '1']."
-        )
-    return jnp.asarray(start)
-
-
-class _Walkers(NamedTuple):
-    states: Int[Array, "*N"]
-    ended: Bool[Array, "*N"]
-    keys: PRNGKeyArray
-    """For each walker, one a step."""
-    time: Int[Array, ""]
-
-
-def _at_the_start(mdp: MDP, given: tuple[Array, Array], steps: int) -> _Walkers:
-    keys, start = given
-    keys = over_batch(lambda key: jax.random.split(key, max(steps, 1)), start.ndim, keys)
-    return _Walkers(start, jnp.zeros_like(start, bool), keys, jnp.int32(0))
-
-
-def _walking(mdp: MDP, policy: Policy, _: Any) -> Callable[[_Walkers], tuple[_Walkers, Any]]:
-    rows = require_rows(mdp, "simulate")
-    draw = rows.sampler(mdp.discount if mdp.ends is None else mdp.ends)
-    impossible, policy = follow(mdp, policy).impossible, jnp.asarray(policy)
-
-    def move(state: Array, ended: Array, key: PRNGKeyArray) -> list[Array]:
-        for_action, for_move = jax.random.split(key)
-        alive = (state >= 0) & (state < mdp.n_states) & (ended | ~impossible[state])
-        choice = policy[state]
-        action = choice if is_deterministic(policy) else sample_index(for_action, choice)
-        level = jax.random.uniform(for_move, dtype=mdp.reward.dtype)
-        following, chance_of_ending = draw(level, state, action)
-        following, action = jnp.where(ended, state, following), jnp.where(ended, -1, action)
-        if mdp.ends is not None:
-            ended |= jax.random.bernoulli(jax.random.fold_in(for_move, 1), chance_of_ending)
-        return [ended, *(jnp.where(alive, x.astype(int), -1) for x in (following, state, action))]
-
-    def advance(now: _Walkers) -> tuple[_Walkers, Any]:
-        ended, following, *taken = over_batch(
-            lambda state, ended, keys: move(state, ended, keys[now.time]), now.states.ndim, *now[:3]
-        )
-        return _Walkers(following, ended, now.keys, now.time + 1), taken
-
-    return advance
-
-
-def _trajectories(last: _Walkers, taken: list[Array], *_: Any) -> tuple[Array, ...]:
-    return tuple(jnp.moveaxis(x, 0, -1) for x in taken)
-
-
-_WALK = Recursion(_at_the_start, _walking, _trajectories, lambda _: 2, needs=Needs.JAX)
 
 
 def sample_index(key: PRNGKeyArray, probability: Array) -> Array:

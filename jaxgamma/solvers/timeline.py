@@ -59,7 +59,7 @@ def require_room(mdp: MDP, batch: tuple[int, ...], steps: int, each: int) -> Non
 
 
 def unfold(
-    recursion: Recursion, model: Model, first: MDP, policy: Any, steps: int, *given: Batched | None
+    recursion: Recursion, model: Model, first: MDP, policy: Any, steps: int, *given: Any
 ) -> Any:
     """The recursion's answer for every instance."""
     checked = first_policy(first, policy) if recursion.has_policy else None

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.linalg.lanes import choose
 from jaxgamma.linalg.matrix import Matrix
-from jaxgamma.runtime.backend import certainly, on_host, xp
+from jaxgamma.runtime.backend import certainly, on_host, stop_gradient, xp
 from jaxgamma.runtime.machine import aligned_empty
 from jaxgamma.runtime.placement import cast
 from jaxgamma.runtime.threads import in_blocks
@@ -37,6 +38,12 @@ def index_at(level: Array, probability: Array) -> Array:
     """The inverse of the distribution function."""
     cumulative = xp.cumsum(probability)
     return xp.argmax((cumulative >= level * cumulative[-1]) & (probability > 0))
+
+
+def cumulative(probability: Array) -> Array:
+    """Sums along the last axis. Rounding never lets one rise at a probability of 0."""
+    sums = xp.where(probability > 0, xp.cumsum(probability, -1), 0)
+    return lax.cummax(sums, sums.ndim - 1)
 
 
 class StandIn(NamedTuple):
@@ -223,15 +230,30 @@ class Listed(Form):
         targets = xp.broadcast_to(self.targets, self.probability.shape)[state, action]
         return Row(targets, probability, xp.broadcast_to(discount, probability.shape))
 
-    def sampler(self, discount: Array) -> Sampler:
-        """Of one instance."""
+    def sampler(self, discount: Array, draws: float = 0) -> Sampler:
+        """Of one instance. If there will be more `draws` than rows, all rows are summed first."""
 
-        def draw(level: Array, state: Array, action: Array) -> tuple[Array, Array]:
+        def from_its_row(level: Array, state: Array, action: Array) -> tuple[Array, Array]:
             row = self._row(discount, state, action)
             slot = index_at(level, row.probability)
             return row.targets[slot], row.discount[slot]
 
-        return draw
+        n_states, n_actions, width = self.probability.shape
+        if draws <= n_states * n_actions:
+            return from_its_row
+        table = cumulative(stop_gradient(self.probability))
+        targets = xp.broadcast_to(self.targets, table.shape)
+
+        def from_the_table(level: Array, state: Array, action: Array) -> tuple[Array, Array]:
+            wanted = xp.maximum(level * table[state, action, -1], xp.finfo(table.dtype).tiny)
+            slot = xp.zeros_like(state)
+            for stride in 2 ** np.arange((width - 1).bit_length())[::-1]:  # A binary search.
+                last = xp.minimum(slot + int(stride) - 1, width - 1)
+                slot = xp.where(table[state, action, last] < wanted, last + 1, slot)
+            place = state, action, xp.minimum(slot, width - 1)
+            return place[2] if self.complete else targets[place], discount[place[: discount.ndim]]
+
+        return from_the_table
 
     def at_steps(self, discount: ByEntry, state: Array, action: Array, following: Array) -> Array:
         row = self._row(discount, state, action)

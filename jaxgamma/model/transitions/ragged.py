@@ -246,7 +246,7 @@ class Ragged(Listed, Stored):
         row, starts = state * self.n_actions + action, jnp.asarray(self.starts)
         return starts[row], starts[row + 1]
 
-    def sampler(self, discount: Array) -> Sampler:
+    def sampler(self, discount: Array, draws: float = 0) -> Sampler:
         def extend(before: tuple[Array, Array], after: tuple[Array, Array]) -> tuple[Array, Array]:
             return after[0], after[1] + jnp.where(before[0] == after[0], before[1], 0)
 

@@ -1,4 +1,4 @@
-"""Models with published answers. The command line knows each by its function's name."""
+"""Models with published answers."""
 
 import math
 
@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxgamma.model.arrays import require_count
 from jaxgamma.model.markov import markov_chain
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.transitions import Operator
-
-__all__ = ["call_option", "cliff", "consol", "hills", "inventory", "slippery_cliff"]
+from jaxgamma.runtime.machine import require_memory
 
 
 def cliff() -> MDP:
@@ -74,6 +74,25 @@ def call_option(strike: float = 150.0) -> MDP:
         discount=np.stack([discount, 0 * discount])[None],
         actions=("wait", "exercise"),
     )
+
+
+def river_swim(n_states: int = 6) -> MDP:
+    """RiverSwim (Strehl and Littman, 2008), a test of exploration, with a discount of 0.95.
+
+    Swimming left always works, and pays 5 at the left end. Swimming right moves right with
+    probability 0.3, and left with 0.1. At the right end it stays with 0.3, and then pays 10,000.
+
+    >>> print(jg.solve(jg.examples.river_swim()).policy)
+    [1 1 1 1 1 1]
+    """
+    size = require_count("n_states", n_states, 2)
+    require_memory(f"A river of {size:,} states", 128 * size**2)
+    left, right = np.eye(size, k=-1), 0.1 * np.eye(size, k=-1) + 0.6 * np.eye(size)
+    right += 0.3 * np.eye(size, k=1)
+    left[0, 0], right[0, 0], right[-1, -2:] = 1, 0.7, (0.7, 0.3)
+    reward = np.zeros((size, 2, size))
+    reward[0, 0, 0], reward[-1, 1, -1] = 5, 10_000
+    return MDP(np.stack([left, right], 1), reward, 0.95, actions=("left", "right"))
 
 
 def _economy() -> tuple[np.ndarray, np.ndarray]:

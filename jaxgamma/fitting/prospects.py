@@ -1,0 +1,111 @@
+"""A prospect's utility is linear in the reward. This finds its coefficients, in NumPy."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from jaxgamma.errors import InputError
+from jaxgamma.fitting.evidence import Preferences, Segments
+from jaxgamma.linalg.elimination import eliminate
+from jaxgamma.linalg.matrix import ordinary_horizon
+from jaxgamma.model.dynamics import discounted, is_valid, step_discount
+from jaxgamma.model.mdp import MDP
+from jaxgamma.model.policy import follow, is_deterministic, probabilities
+from jaxgamma.model.validation import divisor
+from jaxgamma.runtime.method import MEDIUM, PLAIN
+from jaxgamma.solvers.occupancy import occupancy_of
+
+_EPS = np.finfo(float).eps
+
+
+def sides_of(evidence: Any) -> np.ndarray:
+    """The policy and the start of each row, `[sides,N,2]`."""
+    if isinstance(evidence, Preferences):
+        return np.stack([evidence.better, evidence.worse])
+    return np.indices(evidence.values.shape).reshape(2, -1).T[None]
+
+
+def coefficients(mdp: MDP, evidence: Any, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each used row, x or x_better − x_worse as `[N,S·A]`; and how far each entry may be off.
+
+    Raises `InputError` if a prospect has no utility.
+    """
+    if not is_valid(mdp):
+        raise InputError
+    if isinstance(evidence, Segments):
+        return _of_segments(mdp, evidence.better[used], evidence.worse[used])
+    sides = sides_of(evidence)[:, used]
+    distinct, which = np.unique(sides.reshape(-1, 2), axis=0, return_inverse=True)
+    visits = _visits_by_step(mdp, evidence, *distinct.T)
+    better, *worse = visits.reshape(*visits.shape[:2], mdp.reward.size)[
+        which.reshape(sides.shape[:2])
+    ]
+    other = worse[0] if worse else 0 * better
+    # Steps that two prospects share cancel exactly, however small the rest is.
+    sizes = ((better + other) * (better != other).any(2, keepdims=True)).sum(1)
+    horizon = (better + other).sum((1, 2))[:, None]
+    return (better - other).sum(1), _EPS * (better.shape[1] + 4 + horizon) * sizes
+
+
+def _of_segments(mdp: MDP, *sides: Any) -> tuple[np.ndarray, np.ndarray]:
+    visits = np.zeros((2, len(sides[0]), *mdp.reward.shape))
+    for found, (state, action) in zip(visits, (np.moveaxis(x, -1, 0) for x in sides), strict=True):
+        discounts = step_discount(mdp, state[:, :-1], action[:, :-1], state[:, 1:])
+        so_far = np.cumprod(np.c_[np.ones(len(state)), discounts], 1)
+        rows, steps = np.nonzero(state >= 0)
+        np.add.at(found, (rows, state[rows, steps], action[rows, steps]), so_far[rows, steps])
+    if not np.isfinite(visits).all():
+        raise InputError
+    better, worse = visits.reshape(2, len(sides[0]), mdp.reward.size)
+    return better - worse, _EPS * (max(x.shape[1] for x in sides) + 4) * (better + worse)
+
+
+def _visits_by_step(mdp: MDP, evidence: Any, numbers: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Each prospect's occupancy during each step of its prefix and then for ever, `[N,H+1,S,A]`."""
+    if getattr(evidence, "starts", None) is None:
+        here = 1.0 * (starts[:, None] == np.arange(mdp.n_states))
+    else:
+        here = np.maximum(evidence.starts[starts], 0).astype(float)
+        here /= here.sum(1, keepdims=True)
+    steps = []
+    for policies in () if evidence.prefix is None else evidence.prefix.swapaxes(0, 1):
+        steps.append(here[..., None] * _weights(mdp, policies)[numbers])
+        onward = functools.cache(
+            lambda n, x=policies: follow(mdp, x[n]).matrix.for_solving().transpose()
+        )
+        here = np.array([onward(n).apply(x) for n, x in zip(numbers, here, strict=True)]).reshape(
+            here.shape
+        )
+    visits = _for_ever(mdp, evidence.policies, numbers, here)
+    if not np.isfinite(found := np.stack([*steps, visits], 1)).all():
+        raise InputError
+    return found
+
+
+def _weights(mdp: MDP, policies: np.ndarray) -> np.ndarray:
+    """`probabilities` of many policies, which the evidence has checked."""
+    if is_deterministic(policies):
+        return 1.0 * (policies[..., None] == np.arange(mdp.n_actions))
+    if mdp._timing is not None:
+        return np.array([probabilities(mdp, policy.astype(float)) for policy in policies])
+    weights = np.maximum(policies, 0).astype(float)
+    return weights / divisor(weights.sum(-1, keepdims=True))
+
+
+def _for_ever(mdp: MDP, policies: np.ndarray, numbers: np.ndarray, starts: Any) -> np.ndarray:
+    """Small models take all their policies in one elimination. The solver takes what is left."""
+    found, left = np.zeros((len(starts), *mdp.reward.shape)), starts.any(1)
+    if mdp.n_states <= MEDIUM and len(policies) > 1:
+        weights = _weights(mdp, policies)
+        paths = eliminate(np.einsum("psa,sat->stp", weights, discounted(mdp).in_full()), PLAIN)
+        is_ordinary = (paths.sum(1) < ordinary_horizon(np.float64)).all(0) & np.all(
+            weights.any(2), 1
+        )
+        done = is_ordinary[numbers]
+        visits = starts[done] + np.einsum("ns,stn->nt", starts[done], paths[..., numbers[done]])
+        found[done], left = visits[..., None] * weights[numbers[done]], left & ~done
+    for i in np.flatnonzero(left):
+        mass = starts[i].sum()
+        found[i] = mass * occupancy_of(mdp, policies[numbers[i]], starts[i] / mass)
+    return found
