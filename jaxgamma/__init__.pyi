@@ -17,10 +17,10 @@ from .fitting.standard_errors import summary as summary
 from .io.files import from_log as from_log
 from .io.files import load as load
 from .io.files import save as save
-from .io.frames import to_frame as to_frame
 from .io.libraries import from_gymnasium as from_gymnasium
 from .io.libraries import from_quantecon as from_quantecon
 from .io.libraries import from_toolbox as from_toolbox
+from .io.results import to_frame as to_frame
 from .model.markov import markov_chain as markov_chain
 from .model.mdp import MDP as MDP
 from .model.memory import with_memory as with_memory
@@ -33,6 +33,8 @@ from .runtime.parallel import parallel as parallel
 from .runtime.settings import setup as setup
 from .solvers.average import Average as Average
 from .solvers.average import solve_average as solve_average
+from .solvers.communication import Classes as Classes
+from .solvers.communication import classes as classes
 from .solvers.constrained.solve import Constrained as Constrained
 from .solvers.constrained.solve import solve_constrained as solve_constrained
 from .solvers.discounted.admissibility import Certificate as Certificate
@@ -45,6 +47,8 @@ from .solvers.discounted.solve import solve as solve
 from .solvers.distribution import distribution as distribution
 from .solvers.finite import evaluate_finite as evaluate_finite
 from .solvers.finite import solve_finite as solve_finite
+from .solvers.hitting import Hitting as Hitting
+from .solvers.hitting import hitting as hitting
 from .solvers.induced import induced_chain as induced_chain
 from .solvers.learning import q_learning as q_learning
 from .solvers.learning import td_learning as td_learning

@@ -71,3 +71,10 @@ def test_a_trace_and_a_grid_show_the_numbers():
     assert ax.lines[2].get_ydata().tolist() == [1, 0.5, 0.25]
     assert [x.get_text() for x in ax.get_legend().get_texts()] == ["_low", r"\$m\$", "high"]
     assert jg.plot.grid(cliff, [0, 1, -1], (1, 3)).images[0].get_array().tolist() == [[0, 1, None]]
+
+
+def test_a_gridworld_is_drawn_with_its_walls_and_its_policy():
+    ax = jg.plot.grid(jg.examples.gridworld([".G", ".#"]))
+    assert ax.images[0].get_array().tolist() == [[1, 0], [0.9, None]]
+    (arrows,) = ax.collections
+    assert (arrows.U.tolist(), arrows.V.tolist()) == ([0.6, 0], [0, -0.6])  # Right, and up.

@@ -1,4 +1,4 @@
-"""The command line. This module declares it, and loads JAX only once there is work to do."""
+"""The command line. This module declares it, and loads the solvers only when they are needed."""
 
 import io
 import sys
@@ -9,7 +9,13 @@ from typing import Annotated
 import typer
 
 from jaxgamma import __version__
-from jaxgamma.cli.options import Criterion, PopulationOption, SolveOptions, VerifyOptions
+from jaxgamma.cli.options import (
+    ChainOptions,
+    Criterion,
+    PopulationOption,
+    SolveOptions,
+    VerifyOptions,
+)
 from jaxgamma.cli.output import BAD_INPUT, BUG
 from jaxgamma.errors import InputError
 from jaxgamma.text import printable
@@ -32,6 +38,23 @@ Discount = Annotated[
     float | None,
     typer.Option(metavar="X", callback=_finite, help="One discount, in place of the model's own."),
 ]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="OURS=THEIRS", help="A column's title, as in state=location. Repeat for more."
+    ),
+]
+Values = Annotated[
+    str | None,
+    typer.Option(metavar="KIND", help="What the numbers are: probabilities, counts or rates."),
+]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="That of a text file, such as cp1251.")
+]
+SheetName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The sheet to read from a workbook.")
+]
+Csv = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a row for each state.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -177,12 +200,11 @@ def solve(
     reward: Annotated[
         str, typer.Option(metavar="COLUMN", help="The table's column to take as the reward.")
     ] = "reward",
-    sheet: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The sheet to read from a workbook.")
-    ] = None,
-    csv: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write a row for each state.")
-    ] = None,
+    sheet: SheetName = None,
+    csv: Csv = None,
+    columns: Columns = None,
+    values: Values = None,
+    encoding: Encoding = None,
 ) -> None:
     """Print each state's optimal utility and action, in float64.
 
@@ -196,6 +218,32 @@ def solve(
     from jaxgamma.cli.solve import run_solve
 
     raise typer.Exit(run_solve(options))
+
+
+@app.command()
+def chain(
+    model: Annotated[str, typer.Argument(metavar="FILE", help="A matrix, a table or a log.")],
+    json: Json = None,
+    csv: Csv = None,
+    columns: Columns = None,
+    values: Values = None,
+    interval: Annotated[
+        str | None,
+        typer.Option(
+            metavar="GAP", help='For a log, the gap that is one step: 1, "1 month" or any.'
+        ),
+    ] = None,
+    encoding: Encoding = None,
+    sheet: SheetName = None,
+) -> None:
+    """Describe a Markov chain: its classes, its long run, and where and when it is absorbed."""
+    options = ChainOptions(**locals())
+    from jaxgamma.runtime.settings import setup
+
+    setup(float64=True)
+    from jaxgamma.cli.chain import run_chain
+
+    raise typer.Exit(run_chain(options))
 
 
 def main() -> None:

@@ -1,7 +1,9 @@
 """Finds the model that a command-line argument names."""
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +20,29 @@ from jaxgamma.text import printable
 _EXAMPLES = [name for name in examples.__all__ if name != "gridworld"]  # It needs a map.
 
 
+@contextlib.contextmanager
+def printing_notices() -> Iterator[None]:
+    with warnings.catch_warnings(record=True, action="always") as notices:
+        warnings.simplefilter("ignore", TerminalNotice)
+        yield
+    for notice in notices or []:
+        print(f"notice: {printable(str(notice.message))}", file=sys.stderr)
+
+
 def find_model(
     name: str, discount: float | None = None, **of_table: Any
 ) -> tuple[MDP, dict[str, np.ndarray]]:
     """A file or an example, and any other arrays that were saved with it. Notices are printed."""
     if Path(name).is_file():
-        with warnings.catch_warnings(record=True, action="always") as notices:
-            warnings.simplefilter("ignore", TerminalNotice)
-            found = read(name, discount, **of_table)
-        for notice in notices or []:
-            print(f"notice: {printable(str(notice.message))}", file=sys.stderr)
-        return found
+        with printing_notices():
+            return read(name, discount, **of_table)
     if name in _EXAMPLES:
-        if of_table.get("reward", "reward") != "reward" or of_table.get("sheet") is not None:
-            raise InputError(f"--reward and --sheet are for a table, and {name} is an example.")
+        if of_table.get("reward", "reward") != "reward" or any(
+            map(of_table.get, ("sheet", "columns", "values", "encoding"))
+        ):
+            raise InputError(
+                f"--reward, --sheet and their like are for a table, and {name} is an example."
+            )
         mdp = getattr(examples, name)()
         return mdp if discount is None else mdp.replace(discount=discount), {}
     raise InputError(f"{name} is neither a file nor an example ({', '.join(_EXAMPLES)}).")

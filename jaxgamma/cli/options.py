@@ -5,6 +5,7 @@ import enum
 import importlib.util
 import re
 from pathlib import Path
+from typing import Any
 
 from jaxgamma.cli.output import check_destination
 from jaxgamma.errors import InputError
@@ -25,22 +26,18 @@ class PopulationOption(enum.StrEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class SolveOptions:
+class FileOptions:
+    """Of a command that reads one model, and may write its answer."""
+
     model: str
-    discount: float | None
     json: str | None
-    criterion: Criterion
-    max_steps: int | None
-    steps: int | None
-    reward: str
-    sheet: str | None
     csv: Path | None
+    sheet: str | None
+    columns: list[str] | None
+    values: str | None
+    encoding: str | None
 
     def __post_init__(self) -> None:
-        if self.criterion == Criterion.AVERAGE and (self.steps or self.discount is not None):
-            raise InputError("--criterion average cannot be used with --steps or --discount.")
-        if self.steps and self.max_steps:
-            raise InputError("--max-steps limits policy iteration, which --steps does not use.")
         written = [str(x) for x in (self.json, self.csv) if x is not None]
         for destination in written:
             check_destination(destination)
@@ -50,6 +47,41 @@ class SolveOptions:
             raise InputError(f"--csv writes CSV, so end the name {self.csv.name} in .csv.")
         if len({Path(x).resolve() for x in (*written, self.model)}) <= len(written):
             raise InputError("--json and --csv each need a file of their own, which is not MODEL.")
+
+    def for_reading(self) -> dict[str, Any]:
+        pairs = [x for text in self.columns or () for x in re.split(r",\s*(?=\w+=)", text)]
+        for pair in (x for x in pairs if "=" not in x):
+            raise InputError(
+                f"--columns takes our title and the file's, as in state=location, not {pair}."
+            )
+        columns = dict(pair.split("=", 1) for pair in pairs) or None
+        return {
+            "sheet": self.sheet,
+            "columns": columns,
+            "values": self.values,
+            "encoding": self.encoding,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class ChainOptions(FileOptions):
+    interval: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class SolveOptions(FileOptions):
+    discount: float | None
+    criterion: Criterion
+    max_steps: int | None
+    steps: int | None
+    reward: str
+
+    def __post_init__(self) -> None:
+        if self.criterion == Criterion.AVERAGE and (self.steps or self.discount is not None):
+            raise InputError("--criterion average cannot be used with --steps or --discount.")
+        if self.steps and self.max_steps:
+            raise InputError("--max-steps limits policy iteration, which --steps does not use.")
+        super().__post_init__()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Text and JSON on their way out."""
 
 import json
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,8 @@ from jaxgamma.text import printable
 if TYPE_CHECKING:
     from rich.console import Console
 
+MOST_ROWS = 2000
+"""Past this many states, only the JSON lists them all."""
 BAD_INPUT, BUG = 2, 70
 """Exit statuses. Python's own for an uncaught error is 1, which here means a violation."""
 
@@ -42,6 +45,30 @@ def print_table(
     for row in rows[1:]:
         table.add_row(*map(printable, row))
     console.print(table, soft_wrap=False)
+
+
+def print_some(
+    console: "Console", header: Sequence[str], rows: list[Any], count: int, left: Sequence[int]
+) -> None:
+    """The first rows of a table that has one for each of `count` states."""
+    print_table(console, [header, *rows], left)
+    if count > len(rows):
+        console.print(f"and {count - len(rows):,} more states, which --json lists.")
+
+
+def cell_text(x: float | str | None) -> str:
+    return "none" if x is None else x if isinstance(x, str) else f"{x + 0.0:.10g}"
+
+
+def json_number(x: Any) -> float | str | None:
+    """JSON has no infinity and no NaN."""
+    return float(x) if math.isfinite(x) else None if math.isnan(x) else str(float(x))
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    from jaxgamma.io.delimited import write_delimited
+
+    write_delimited(path, rows, "\t" if path.suffix.lower() == ".tsv" else ",")
 
 
 def check_destination(destination: str | None) -> None:

@@ -14,9 +14,16 @@ from rich.console import Console
 
 from jaxgamma.cli.models import find_model, terminal_states
 from jaxgamma.cli.options import Criterion, SolveOptions
-from jaxgamma.cli.output import console_for, print_table, write_json
+from jaxgamma.cli.output import (
+    MOST_ROWS,
+    cell_text,
+    console_for,
+    json_number,
+    print_some,
+    write_csv,
+    write_json,
+)
 from jaxgamma.errors import InputError
-from jaxgamma.io.delimited import write_delimited
 from jaxgamma.model.dynamics import grows, is_contracting
 from jaxgamma.model.labels import labels, notice_of_terminal_states
 from jaxgamma.model.mdp import MDP
@@ -31,7 +38,6 @@ from jaxgamma.solvers.results import Solution, Status
 from jaxgamma.solvers.total.solve import solve_total
 from jaxgamma.text import counted, printable, round_up
 
-_ROWS = 2000  # Past this many states, only the JSON lists them all.
 _CULPRITS = 20
 _QUIET_SECONDS = 5  # Between two lines of progress in a log.
 _FAILURES = {
@@ -52,7 +58,7 @@ Content = dict[str, Any]
 def run_solve(options: SolveOptions) -> int:
     """Solve, print, and return the exit status."""
     usual = None if options.criterion == Criterion.DISCOUNTED else 1.0
-    of_table = {"reward": options.reward, "sheet": options.sheet, "usual_discount": usual}
+    of_table = {"reward": options.reward, "usual_discount": usual} | options.for_reading()
     mdp, _ = find_model(options.model, options.discount, **of_table)
     if mdp.batch_shape:
         raise InputError(
@@ -60,17 +66,15 @@ def run_solve(options: SolveOptions) -> int:
         )
     if not np.asarray(mdp.reward).any():
         raise InputError(
-            f"{options.model} has no rewards, so there is nothing to optimise. In Python, load it "
-            "with jg.load and call jg.distribution for where the process goes, or jg.stationary "
-            "for its long run."
+            f"{options.model} has no rewards, so there is nothing to optimise. For its classes and "
+            "its long run, use jaxgamma chain. In Python, call jg.distribution or jg.stationary."
         )
     with _showing_rounds():
         content = answer(mdp, options)
     _print(console_for(options.json), content)
     write_json(options.json, content)
     if options.csv and _has_numbers(content):
-        delimiter = "\t" if options.csv.suffix.lower() == ".tsv" else ","
-        write_delimited(options.csv, _csv_rows(content), delimiter)
+        write_csv(options.csv, _csv_rows(content))
     return 0 if content["status"] == "OK" else 1
 
 
@@ -138,22 +142,18 @@ def _print(console: Console, content: Content) -> None:
         console.print(printable(content["hint"]), style="bold")
 
 
-def _cell(x: float | str | None) -> str:
-    return "none" if x is None else x if isinstance(x, str) else f"{x + 0.0:.10g}"
-
-
 def _print_states(console: Console, content: Content) -> None:
     states, terminal = content["states"], set(content["terminal"])
     *numbers, _ = next(iter(states.values()))
     rows = [
         (
             name,
-            *(_cell(row[column]) for column in numbers),
+            *(cell_text(row[column]) for column in numbers),
             row["action"] or ("(terminal)" if name in terminal else "-"),
         )
-        for name, row in itertools.islice(states.items(), _ROWS)
+        for name, row in itertools.islice(states.items(), MOST_ROWS)
     ]
-    _print_some(console, ("state", *numbers, "action"), rows, len(states), (0, len(numbers) + 1))
+    print_some(console, ("state", *numbers, "action"), rows, len(states), (0, len(numbers) + 1))
     bound = content["error_bound"]
     if bound is None:
         console.print(
@@ -173,16 +173,8 @@ def _print_failure(console: Console, content: Content) -> None:
         )
     if culprits:
         rows = [(name, ", ".join(actions)) for name, actions in culprits.items()]
-        _print_some(console, ("state", "action"), rows[:_CULPRITS], len(rows), (0, 1))
+        print_some(console, ("state", "action"), rows[:_CULPRITS], len(rows), (0, 1))
         console.print("\nLower the discounts there, or add a way to end.")
-
-
-def _print_some(
-    console: Console, header: tuple[str, ...], rows: list[Any], count: int, left: tuple[int, ...]
-) -> None:
-    print_table(console, [header, *rows], left)
-    if count > len(rows):
-        console.print(f"and {count - len(rows):,} more states, which --json lists.")
 
 
 FORMAT_VERSION = 1
@@ -204,11 +196,6 @@ def answer(mdp: MDP, options: SolveOptions) -> Content:
     return heading | always | found | {"terminal": terminal_states(mdp)}
 
 
-def _number(x: Any) -> float | str | None:
-    """JSON has no infinity and no NaN."""
-    return float(x) if math.isfinite(x) else None if math.isnan(x) else str(float(x))
-
-
 def _finite(x: Any) -> float | None:
     return float(x) if math.isfinite(x) else None
 
@@ -216,7 +203,7 @@ def _finite(x: Any) -> float | None:
 def _by_state(mdp: MDP, policy: Any, **columns: Any) -> Content:
     states, actions = labels(mdp.states, mdp.n_states), labels(mdp.actions, mdp.n_actions)
     taken = [actions[a] if a >= 0 else None for a in np.where(mdp.terminal, -1, policy).tolist()]
-    cells = {name: map(_number, np.asarray(x).tolist()) for name, x in columns.items()}
+    cells = {name: map(json_number, np.asarray(x).tolist()) for name, x in columns.items()}
     rows = zip(*cells.values(), taken, strict=True)
     return {
         state: dict(zip([*cells, "action"], row, strict=True))

@@ -19,23 +19,27 @@ from jaxgamma.io.sheet import TITLE_LINES, Sheet, Wanted, as_text, collect, find
 MAX_BYTES = 2**28
 NOT_A_TABLE = "jaxgamma does not read this format. It reads CSV and TSV text, .xlsx and .npz."
 
-_DELIMITERS = ",;\t|"
+_ASSUMED = (
+    "it is not UTF-8, so it was read as Windows-1252. If its names look wrong, give encoding= "
+    "(--encoding), such as cp1251 or gbk."
+)
+_DELIMITERS = ",;\t| "
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # In order of preference. Excel writes all three.
 
 
-def read_delimited(path: PathLike, wanted: Wanted) -> Sheet:
+def read_delimited(path: PathLike, wanted: Wanted, encoding: str | None) -> Sheet:
     if (size := Path(path).stat().st_size) > MAX_BYTES:
         raise InputError(
             f"it has {size >> 20:,} MiB, past a table's limit of {MAX_BYTES >> 20} MiB. Use .npz."
         )
     content = Path(path).read_bytes()
-    encoding = _encoding_of(content)
-
-    def lines() -> Iterator[str]:
-        text = io.TextIOWrapper(io.BytesIO(content), encoding)
-        return itertools.chain([text.readline().removeprefix("\ufeff")], text)
-
-    top = list(itertools.islice(lines(), TITLE_LINES))
+    is_assumed, encoding = encoding is None, encoding or _encoding_of(content)
+    try:
+        text = content.decode(encoding).removeprefix("\ufeff")
+    except (LookupError, UnicodeError) as error:
+        raise InputError(f"it cannot be read with the encoding {encoding!r}: {error}.") from error
+    lines = io.StringIO(text, newline=None)
+    top = list(itertools.islice(lines, TITLE_LINES))
     if "\0" in "".join(top):
         raise InputError(NOT_A_TABLE)
     readings = [
@@ -44,7 +48,7 @@ def read_delimited(path: PathLike, wanted: Wanted) -> Sheet:
     header = find_header(readings, wanted)
     start, delimiter = header.row + 1, _DELIMITERS[header.reading]
     reader = csv.reader(
-        itertools.islice(lines(), start, None), delimiter=delimiter, skipinitialspace=True
+        itertools.chain(top[start:], lines), delimiter=delimiter, skipinitialspace=True
     )
 
     def rows() -> Iterator[tuple[int, list[str]]]:
@@ -56,7 +60,11 @@ def read_delimited(path: PathLike, wanted: Wanted) -> Sheet:
         except csv.Error as error:
             raise InputError(f"line {line}: {error}. Is a quote left open?") from error
 
-    return collect(header, readings[header.reading][header.row][1], rows(), "line", delimiter)
+    sheet = collect(
+        header, readings[header.reading][header.row][1], rows(), "line", start, delimiter
+    )
+    is_in_doubt = is_assumed and encoding == "cp1252" and not text.isascii()
+    return sheet._replace(notices=(_ASSUMED,) * is_in_doubt)
 
 
 def _encoding_of(content: bytes) -> str:
@@ -66,7 +74,7 @@ def _encoding_of(content: bytes) -> str:
     for encoding in _ENCODINGS:
         if any(encoding in match.could_be_from_charset for match in matches):
             return encoding
-    raise InputError(NOT_A_TABLE)
+    raise InputError(f"{NOT_A_TABLE} For text in another encoding, give encoding= (--encoding).")
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ import numpy as np
 from jaxgamma.errors import InputError
 from jaxgamma.io.archive import PathLike, read_archive, write_archive
 from jaxgamma.io.delimited import read_delimited, write_delimited
-from jaxgamma.io.frames import read_frame
-from jaxgamma.io.reader import read_log, read_matrix, read_table
+from jaxgamma.io.frames import read_frame, read_sequences
+from jaxgamma.io.log import read_log
+from jaxgamma.io.matrix import read_matrix
+from jaxgamma.io.reader import Transitions, read_table
 from jaxgamma.io.sheet import LOG, Sheet, Wanted
 from jaxgamma.io.table import model_of, table_rows
 from jaxgamma.io.workbook import read_workbook, write_workbook
@@ -40,6 +42,8 @@ _OTHER_FORMATS = [
     ".pdf",
     ".docx",
 ]
+_VALUES = "probabilities", "counts", "rates"
+_NOT_A_TABLE = "reward= and columns= pick the columns of a table, and this file is not one."
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
@@ -57,8 +61,14 @@ def _name_and_suffix(source: Any) -> tuple[Any, str]:
     return (source, Path(source).suffix.lower()) if is_path else ("the data frame", "")
 
 
-def _read_sheet(source: Any, wanted: Wanted, sheet: str | int | None = None) -> Sheet:
+def _read_sheet(
+    source: Any, wanted: Wanted, sheet: str | int | None, encoding: str | None
+) -> Sheet:
     name, suffix = _name_and_suffix(source)
+    if sheet is not None and suffix not in _WORKBOOKS:
+        raise InputError("only a workbook has sheets.")
+    if encoding is not None and (name is not source or suffix in _WORKBOOKS):
+        raise InputError("only a text file has an encoding.")
     if suffix in _OTHER_WORKBOOKS:
         raise InputError("this kind of workbook cannot be read. Save it as .xlsx or CSV.")
     if suffix in _OTHER_FORMATS:
@@ -67,7 +77,9 @@ def _read_sheet(source: Any, wanted: Wanted, sheet: str | int | None = None) -> 
         )
     if suffix in _WORKBOOKS:
         return read_workbook(source, wanted, sheet)
-    return read_delimited(source, wanted) if name is source else read_frame(source, wanted)
+    return (
+        read_delimited(source, wanted, encoding) if name is source else read_frame(source, wanted)
+    )
 
 
 def read(
@@ -76,25 +88,41 @@ def read(
     reward: str = "reward",
     sheet: str | int | None = None,
     usual_discount: float | None = None,
+    columns: Any = None,
+    values: str | None = None,
+    encoding: str | None = None,
 ) -> tuple[MDP, dict[str, np.ndarray]]:
     """The model, and any other arrays saved with it. `usual_discount` is for a table with none."""
-    (name, suffix), wanted = _name_and_suffix(source), Wanted(reward=str(reward))
+    name, suffix = _name_and_suffix(source)
     with _naming(name):
-        if sheet is not None and suffix not in _WORKBOOKS:
-            raise InputError("only a workbook has sheets.")
-        cells = None if suffix == ".npz" else _read_sheet(source, wanted, sheet)
-        if (cells is None or cells.is_matrix) and wanted != Wanted():
-            raise InputError(
-                "reward= (--reward) picks a column of a table, and this file is not one."
-            )
-        if cells is None:
+        wanted = Wanted().titled(columns)
+        if reward != "reward":
+            wanted = wanted.titled(dict(wanted.columns) | {"reward": str(reward)})
+        if values not in (None, *_VALUES):
+            raise InputError(f"values is {values!r}, but it must be one of {', '.join(_VALUES)}.")
+        if suffix == ".npz":
+            if wanted.columns or (sheet, values, encoding) != (None, None, None):
+                raise InputError(
+                    _NOT_A_TABLE
+                    if wanted.columns
+                    else "an archive takes no sheet, values or encoding."
+                )
             return read_archive(source, discount)
+        cells = _read_sheet(source, wanted, sheet, encoding)
+        if cells.is_matrix and wanted.columns:
+            raise InputError(_NOT_A_TABLE)
         found = (
-            read_matrix(cells) if cells.is_matrix else read_table(cells, wanted, discount is None)
+            read_matrix(cells, values)
+            if cells.is_matrix
+            else read_table(cells, wanted, discount is None, values)
         )
-        if discount is None and "discount" not in found.numbers:
+        if discount is None and "reward" in found.numbers and "discount" not in found.numbers:
             discount = usual_discount
-        return model_of(found, name, discount), {}
+        return model_of(_with_notices_of(cells, found), name, discount), {}
+
+
+def _with_notices_of(cells: Sheet, found: Transitions) -> Transitions:
+    return found._replace(notices=[*cells.notices, *found.notices])
 
 
 def load(
@@ -103,6 +131,9 @@ def load(
     discount: Any = None,
     reward: str = "reward",
     sheet: str | int | None = None,
+    columns: Mapping[str, str] | None = None,
+    values: str | None = None,
+    encoding: str | None = None,
 ) -> MDP:
     """Read a model from an `.npz` archive, a CSV or TSV file, an `.xlsx` sheet or a data frame.
 
@@ -111,8 +142,8 @@ def load(
     `terminated`, which marks the steps that end the episode.
     An action with no rows in a state is unavailable there, and repeated next states add up.
 
-    A *matrix* has the names of the states along the top and down the side. Each row is the current
-    state, and sums to 1 or to 100.
+    In a *matrix*, each row is the current state, and sums to 1 or to 100. It may have the names of
+    the states along the top, down the side, or both.
 
     In both, a state with no rows is terminal. A warning names those states, and anything that was
     forgiven, such as rounded probabilities. A workbook needs the extra `tables`.
@@ -124,6 +155,10 @@ def load(
             it is the discount of one jump.
         reward: The title of the column that holds the reward.
         sheet: A workbook's sheet, by name or from 0; by default the one that holds a model.
+        columns: A dict from our titles to those of the file, such as `{"state": "origin"}`.
+        values: What the numbers are: `"probabilities"`, `"counts"` or `"rates"`. A column with the
+            title `count` or `rate` says so itself, and so does a generator's negative diagonal.
+        encoding: That of a text file. The default is UTF-8, UTF-16 or else Windows-1252.
 
     Raises:
         ValueError: For a table that is bad or ambiguous, naming the row and the cause.
@@ -132,22 +167,37 @@ def load(
     >>> jg.load("cliff.csv").states
     ('low', 'middle', 'high')
     """
-    return read(path, discount, reward, sheet)[0]
+    return read(path, discount, reward, sheet, None, columns, values, encoding)[0]
 
 
-def from_log(source: Any, *, discount: Any = 1.0) -> MDP:
-    """Estimate a model by counting the steps in a log, which has a row for each visit.
+def from_log(
+    source: Any,
+    *,
+    discount: Any = 1.0,
+    columns: Mapping[str, str] | None = None,
+    interval: Any = None,
+    encoding: str | None = None,
+) -> MDP:
+    """Estimate a model by counting the steps in a log.
 
-    The log has the columns `id`, `time` and `state`, and its rows may be in any order. A step goes
-    from one row of an `id` to its next row in time, however long the gap is. Times are numbers or
-    ISO dates. A state that no step leaves is terminal, and a warning names it.
+    A log of visits has the columns `id`, `time` and `state`, and its rows may be in any order. A
+    step goes from one row of an `id` to its next row in time. Times are numbers or dates. With a
+    column `next_state`, each row is a step instead.
 
-    With the columns `action` and `reward`, a row holds those of the step that leaves it, so the
-    last row of an `id` needs neither. An action that was never seen in a state is unavailable.
+    A missing state, such as an empty cell or NA, breaks the sequence. A state that no step leaves
+    is terminal. With the columns `action` and `reward`, a row holds those of the step that leaves
+    it. An action that was never seen in a state is unavailable. A warning names whatever is unused.
 
     Args:
-        source: A CSV, TSV or `.xlsx` file, or a data frame of pandas or Polars.
+        source: A CSV, TSV or `.xlsx` file; a data frame of pandas or Polars; a list or a Series of
+            states; or a list of such sequences.
         discount: As for `MDP`.
+        columns: As for `load`.
+        interval: The gap in time that is one step, so that longer gaps are not counted. It is a
+            number or, for dates, a `timedelta` or text such as `"1 week"` or `"3 months"`. With
+            `"any"`, every gap is a step. It is needed if visits seem to be missing: that is, if
+            most gaps are the shortest one, and the others are multiples of it.
+        encoding: As for `load`.
 
     Raises:
         ValueError: For a bad row, or two rows with the same `id` and `time`.
@@ -158,13 +208,30 @@ def from_log(source: Any, *, discount: Any = 1.0) -> MDP:
     [[0.5 0.5]
      [1.  0. ]]
     """
-    return _count_steps(source, discount)
+    return count_steps(source, discount, columns, interval, encoding)
 
 
-def _count_steps(source: Any, discount: Any) -> MDP:
+def count_steps(
+    source: Any,
+    discount: Any,
+    columns: Any,
+    interval: Any,
+    encoding: str | None,
+    sheet: str | None = None,
+) -> MDP:
     """It is as deep in the stack as `read`, so that a notice points at the user's line."""
-    with _naming(name := _name_and_suffix(source)[0]):
-        return model_of(read_log(_read_sheet(source, LOG)), name, discount)
+    is_table = (
+        isinstance(source, str | os.PathLike | Mapping)
+        or hasattr(source, "lazy")
+        or hasattr(source, "columns")
+    )
+    is_sequence = not is_table and hasattr(source, "__len__")
+    with _naming(name := "the sequence" if is_sequence else _name_and_suffix(source)[0]):
+        wanted = LOG.titled(columns)
+        cells = (
+            read_sequences(source) if is_sequence else _read_sheet(source, wanted, sheet, encoding)
+        )
+        return model_of(_with_notices_of(cells, read_log(cells, wanted, interval)), name, discount)
 
 
 def save(path: PathLike, mdp: MDP) -> None:

@@ -1,16 +1,11 @@
-"""Data frames, in and out."""
+"""The cells of a data frame, or of sequences of states."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from jaxgamma.errors import InputError
-from jaxgamma.io.extras import from_extra
-from jaxgamma.io.sheet import TITLE_LINES, Column, Sheet, Wanted, as_text, find_header
-from jaxgamma.io.table import table_columns
-from jaxgamma.model.labels import labels
-from jaxgamma.model.mdp import MDP
+from jaxgamma.io.sheet import LOG, TITLE_LINES, Column, Sheet, Wanted, as_text, find_header
 
 
 def read_frame(frame: Any, wanted: Wanted) -> Sheet:
@@ -29,20 +24,52 @@ def read_frame(frame: Any, wanted: Wanted) -> Sheet:
         kind = type(frame).__name__
         raise InputError(f"it must be a path, or a data frame of pandas or Polars, not {kind}.")
     sheet = Sheet(
-        list(map(as_text, titles)), list(map(Column.of, cells)), np.arange(len(frame)), "row"
+        list(map(as_text, titles)),
+        list(map(Column.of, cells)),
+        np.arange(len(frame)),
+        "row",
+        is_frame=True,
     )
     top = [[x.text(row) for x in sheet.columns] for row in range(min(len(frame), TITLE_LINES))]
     header = find_header([[("its columns", sheet.titles), *(("", row) for row in top)]], wanted)
-    if header.row and header.side is not None:
+    if header.side is not None and (header.row or (header.is_bare and len(frame) != len(titles))):
         raise InputError(
             "a matrix needs the same names in its index and in its columns, and these differ."
         )
     if header.row:
         raise InputError(f"its titles are in row {header.row - 1}. Make them its columns.")
     kept = slice(header.side, None)
+    shape: Any = {"is_matrix": header.side is not None, "is_bare": header.is_bare}
+    return sheet._replace(titles=sheet.titles[kept], columns=sheet.columns[kept], **shape).tidied()
+
+
+def read_sequences(source: Any) -> Sheet:
+    """A log from a sequence of states, or from a list of such sequences."""
+
+    def cells(x: Any) -> list[Any]:
+        return (
+            list(_cells_of(x))
+            if hasattr(x, "isna")
+            else x.tolist()
+            if hasattr(x, "tolist")
+            else list(x)
+        )
+
+    rows = cells(source)
+    nested = [hasattr(x, "__len__") and not isinstance(x, str) for x in rows]
+    if any(nested) and not all(nested):
+        raise InputError("it must hold either states, or sequences of states.")
+    sequences = list(map(cells, rows)) if any(nested) else [rows]
+    states = [
+        as_text(x.item() if isinstance(x, np.generic) else x) for row in sequences for x in row
+    ]
+    if not states:
+        raise InputError("it holds no states.")
+    ids = np.repeat(np.arange(len(sequences)), list(map(len, sequences)))
+    places = np.concatenate([np.arange(len(x)) for x in sequences])
     return Sheet(
-        sheet.titles[kept], sheet.columns[kept], *sheet[2:4], header.side is not None
-    ).tidied()
+        ["id", "state"], [Column.of(ids), Column.of(states)], places, "item", is_frame=True
+    )
 
 
 def _index_is_data(frame: Any, wanted: Wanted) -> bool:
@@ -52,7 +79,7 @@ def _index_is_data(frame: Any, wanted: Wanted) -> bool:
     from the titles.
     """
     titles, index = list(map(as_text, frame.columns)), frame.index
-    if not wanted.missing(titles) or any(index.names):
+    if not wanted.missing(titles) or any(index.names) or wanted.required == LOG.required:
         return any(name is not None and name not in frame.columns for name in index.names)
     is_default = index.dtype.kind == "i" and np.array_equal(index, range(len(index)))
     return not is_default or set(titles) == set(map(as_text, index))
@@ -62,62 +89,3 @@ def _cells_of(series: Any) -> Any:
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "fiu":
         return series.to_numpy()
     return np.where(series.isna(), None, series.astype(object))
-
-
-def to_frame(mdp: Any, solution: Any = None) -> Any:
-    """A model, a solution or a verification's records as a pandas data frame.
-
-    `to_frame(mdp)` has a row for each transition, and `load` can read it.
-
-    `to_frame(mdp, solution)` has a row for each state, with its `action`, and its `utility` or its
-    `gain` and `bias`. A stochastic policy has a column `p(action)` for each action. A result of
-    `solve_finite` has a row for each `step` and state.
-
-    `to_frame(report)` takes a report of `verify(..., record=True)`. It has a row for each instance
-    and claim, with the columns `instance`, `claim`, `verdict`, `error`, `tolerance` and `family`,
-    and any columns that you recorded.
-
-    This function needs the extra `tables`. A batch, an `Operator` or a solution of another shape
-    raises a `ValueError`.
-
-    >>> cliff = jg.examples.cliff()
-    >>> print(jg.to_frame(cliff, jg.solve(cliff)))
-        state  utility action
-    0     low    100.0   stay
-    1  middle     80.0   down
-    2    high     70.0   down
-    """
-    pandas = from_extra("pandas", "to_frame")
-    if hasattr(mdp, "_columns"):
-        return pandas.DataFrame(mdp._columns())
-    if not isinstance(mdp, MDP):
-        raise InputError(f"to_frame takes a model or a report, not {type(mdp).__name__}.")
-    if mdp.batch_shape:
-        raise InputError(f"A frame holds one model, not a batch {mdp.batch_shape}. Index it.")
-    return pandas.DataFrame(table_columns(mdp) if solution is None else _by_state(mdp, solution))
-
-
-def _by_state(mdp: MDP, solution: Any) -> dict[str, Any]:
-    if not hasattr(solution, "policy") or not hasattr(solution, "status"):
-        raise InputError(f"solution must be a solver's result, not {type(solution).__name__}.")
-    policy, actions = np.asarray(solution.policy), labels(mdp.actions, mdp.n_actions)
-    stochastic = policy.dtype.kind == "f"
-    core = mdp.reward.shape[: 1 + stochastic]
-    time, rank = policy.shape[: -len(core)], policy.ndim - stochastic
-    if np.ndim(solution.status) or policy.shape[len(time) :] != core:
-        raise InputError(
-            f"solution has a policy of shape {policy.shape}, so it belongs to another model."
-        )
-    if not stochastic and policy.max() >= mdp.n_actions:
-        raise InputError(
-            f"solution takes the action {policy.max()}, so it belongs to another model."
-        )
-    steps = math.prod(time)
-    columns: dict[str, Any] = {"step": np.repeat(np.arange(steps), mdp.n_states)} if time else {}
-    columns["state"] = list(labels(mdp.states, mdp.n_states)) * steps
-    for name in ("utility", "gain", "bias"):
-        if np.ndim(values := getattr(solution, name, 0)) == rank:
-            columns[name] = np.ravel(np.asarray(values))
-    if stochastic:
-        return columns | {f"p({name})": policy[..., a].ravel() for a, name in enumerate(actions)}
-    return columns | {"action": [actions[a] if a >= 0 else None for a in policy.ravel()]}

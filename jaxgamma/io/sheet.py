@@ -3,8 +3,9 @@
 import datetime
 import itertools
 import re
+import shlex
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +22,12 @@ LEAK = "one_minus_jump_discount"
 _OTHER_TITLES = {
     "state": ("from", "idstatefrom"),
     "next_state": ("to", "idstateto"),
-    "probability": ("prob",),
+    "probability": ("prob", "rate", "count"),
     "action": ("idaction",),
 }
 _FORMULA = tuple("=+-@")
+_NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+|/\d+)? ?%?")
+_LISTED_TITLES = 20
 _MOST_MARGIN = 8  # Columns to the left of a matrix.
 _BLOCK = 500  # Rows. So few stay in cache, and are freed before the garbage collector sees them.
 
@@ -128,6 +131,11 @@ class Sheet(NamedTuple):
     """If so, the first column holds the states, and the other titles are the next states."""
     empty: str = "is empty"
     """What to say of a cell with no text."""
+    is_bare: bool = False
+    """Whether it is a matrix that lacks names along the top, down the side, or both."""
+    header_line: int = 0
+    is_frame: bool = False
+    notices: tuple[str, ...] = ()
 
     def place(self, row: int) -> str:
         return f"{self.unit} {self.lines[row]}"
@@ -141,6 +149,7 @@ class Sheet(NamedTuple):
         """Without blank rows and repeated headers."""
         pairs = list(zip(self.columns, self.titles, strict=True))
         blank, repeated = np.ones((2, len(self.lines)), bool)
+        repeated &= not self.is_bare and len(pairs) > 1
         for column, title in pairs:
             blank &= blank.any() and column.holds("")
             repeated &= repeated.any() and column.holds(title)
@@ -162,19 +171,33 @@ class Wanted(NamedTuple):
         *TIMES,
         LEAK,
     )
-    reward: str = "reward"
-    """The title of the column to read as the reward."""
+    columns: tuple[tuple[str, str], ...] = ()
+    """Each of our titles that the user has mapped to one of the file's."""
+
+    def titled(self, columns: Any) -> "Wanted":
+        if not isinstance(columns := {} if columns is None else columns, Mapping):
+            raise InputError("columns must be a dict from our titles to those of the file.")
+        for name in (name for name in columns if name not in self.required + self.optional):
+            known = ", ".join(x for x in self.required + self.optional[:5] if x != "idoutcome")
+            raise InputError(f"columns has the key {name!r}, but its keys are our titles: {known}.")
+        return self._replace(columns=tuple((name, as_text(x)) for name, x in columns.items()))
+
+    @property
+    def reward(self) -> str:
+        """The title of the column to read as the reward."""
+        return dict(self.columns).get("reward", "reward")
 
     def places(self, header: Sequence[str]) -> dict[str, list[int]]:
         """For each column that the header has, its positions. Case and spacing do not matter."""
-        keys = list(map(key_of, header))
+        keys = [key_of(x) or x for x in header]
+        given = {name: key_of(title) or title for name, title in self.columns}
         found: dict[str, list[int]] = {}
         for name in self.required + self.optional:
-            own = key_of(self.reward if name == "reward" else name)
-            if name != "reward" and own == key_of(self.reward):
-                continue
-            for title in (x for x in (own, *_OTHER_TITLES.get(name, ())) if x in keys):
-                found.setdefault(name, [i for i, key in enumerate(keys) if key == title and key])
+            usual = (
+                x for x in (key_of(name), *_OTHER_TITLES.get(name, ())) if x not in given.values()
+            )
+            for title in (x for x in ([given[name]] if name in given else usual) if x in keys):
+                found.setdefault(name, [i for i, key in enumerate(keys) if key == title])
         return found
 
     def missing(self, header: Sequence[str]) -> list[str]:
@@ -182,7 +205,7 @@ class Wanted(NamedTuple):
         return [name for name in self.required if name not in found]
 
 
-LOG = Wanted(("id", "time", "state"), ("action", "reward"))
+LOG = Wanted(("state",), ("id", "time", "next_state", "action", "reward"))
 
 Rows = list[tuple[str, list[str]]]
 """The top rows of a file or a sheet, each with its place."""
@@ -195,34 +218,77 @@ class Header(NamedTuple):
     side: int | None = None
     """For a matrix, the column that holds the states."""
     lacks_corner: bool = False
+    is_bare: bool = False
+
+
+class IsLog(InputError):
+    """A log of visits was given in place of a model."""
 
 
 def find_header(readings: Sequence[Rows], wanted: Wanted) -> Header:
     """The first row that has the required titles or, failing that, the top row of a matrix."""
-    nearest, missing = ("", [""]), list(wanted.required)
-    for row, alternatives in enumerate(zip(*readings, strict=True)):
-        for reading, (place, cells) in enumerate(alternatives):
-            if not (absent := wanted.missing(cells)):
-                return Header(reading, row)
-            if len(absent) < len(missing):
-                nearest, missing = (place, cells), absent
-    if wanted.required == LOG.required:
-        where = (
-            f"{nearest[0]}: the header has no column" if nearest[0] else "no header has the columns"
-        )
-        raise InputError(f"{where} {', '.join(missing)}.")
-    if not LOG.missing(nearest[1]):
-        raise InputError(f"{nearest[0]}: this is a log of visits. Read it with from_log.")
-    if len(missing) > 1:
-        for reading, rows in enumerate(readings):
-            if found := _find_matrix([cells for _, cells in rows]):
-                return found._replace(reading=reading)
-    if len(wanted.places(nearest[1])) > 1:
-        raise InputError(f"{nearest[0]}: the header has no column {', '.join(missing)}.")
-    raise InputError(
-        "no header was found near the top. A table needs the columns state, next_state and "
-        "probability. A matrix needs the same names of states along the top and down the side."
+    rows = [
+        (Header(reading, row), place, cells)
+        for row, alternatives in enumerate(zip(*readings, strict=True))
+        for reading, (place, cells) in enumerate(alternatives)
+    ]
+    if complete := [x for x in rows if not wanted.missing(x[2])]:
+        # A log needs so few titles that a line above its header may have them too.
+        is_log = wanted.required == LOG.required
+        return max(complete, key=lambda x: is_log and len(wanted.places(x[2])))[0]
+    _, place, cells = max(
+        rows, key=lambda x: (len(wanted.places(x[2])), sum(map(bool, x[2]))), default=(0, "", [])
     )
+    if wanted.required != LOG.required:
+        of_a_log = LOG._replace(columns=wanted.columns).places(cells).keys()
+        if (
+            of_a_log >= {"state", "time"}
+            or of_a_log >= {"state", "id"}
+            or (of_a_log >= {"state", "next_state"} and len(of_a_log) == len(cells))
+        ):
+            raise IsLog(f"{place}: this is a log of visits. Read it with from_log.")
+        for find in (_find_matrix, _find_bare_matrix) * (len(wanted.missing(cells)) > 1):
+            for reading, lines in enumerate(readings):
+                if found := find([cells for _, cells in lines]):
+                    return found._replace(reading=reading)
+    raise InputError(f"{place or 'it is empty'}: {lacking(wanted.missing(cells), cells, wanted)}")
+
+
+def lacking(names: list[str], titles: list[str], wanted: Wanted) -> str:
+    """Says which columns a header lacks, and how to name them."""
+    known = set(itertools.chain(*wanted.places(titles).values()))
+    spare = [x for i, x in enumerate(titles) if x and i not in known]
+    example = dict(wanted.columns) | {
+        x: spare[0] if len(spare) == 1 == len(names) else "..." for x in names
+    }
+    listed = ", ".join(repr(x[:40]) for x in titles[:_LISTED_TITLES] if x) or "none"
+    options = " ".join(f"--columns {shlex.quote(f'{name}={x}')}" for name, x in example.items())
+    return (
+        f"the header has no column {', '.join(names)}. Its titles are {listed}. "
+        f"Say which is which with columns={example} ({options})."
+    )
+
+
+def looks_like_a_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell))
+
+
+def without_direction(name: str, word: str = "from|to") -> str:
+    """ "From A" and "To A" are both A."""
+    return re.sub(rf"(?i)^({word})[\s:_]+", "", name) if type(name) is str else name
+
+
+def _find_bare_matrix(rows: list[list[str]]) -> Header | None:
+    """The first row of a block of numbers, or the row of names above it."""
+    filled = [(row, cells) for row, cells in enumerate(rows) if sum(map(bool, cells)) > 1]
+    for (row, cells), (_, below) in itertools.pairwise(filled):
+        side = min(next(i for i, x in enumerate(line) if x) for line in (cells, below))
+        numbers = [x for x in below[side + 1 :] if x not in ("", "-")]
+        if len(cells) == len(below) and all(map(looks_like_a_number, numbers)) and numbers:
+            has_side = not looks_like_a_number(below[side] or "0")
+            if not has_side or all(map(looks_like_a_number, filter(None, cells[side + 1 :]))):
+                return Header(0, row, side, is_bare=True)
+    return None
 
 
 def _find_matrix(rows: list[list[str]]) -> Header | None:
@@ -234,10 +300,12 @@ def _find_matrix(rows: list[list[str]]) -> Header | None:
         lacks_corner = any(below[0][len(cells) :]) and len(below[0]) == len(cells) + 1
         cells = [""] * lacks_corner + cells
         for side in range(min(len(cells), _MOST_MARGIN)):
-            names = set(map(spelling_of, filter(None, cells[side + 1 :])))
+            if all(map(looks_like_a_number, filter(None, cells[side:]))) and cells[side]:
+                continue  # Only the shape can say whether these are names.
+            names = {spelling_of(without_direction(x)) for x in cells[side + 1 :] if x}
             first = list(filter(None, below[0][side + 1 :]))
             has_numbers = 2 * sum(any(map(str.isdigit, x)) for x in first) > len(first)
-            down_the_side = {spelling_of(x[side]) for x in below if x[side:]}
+            down_the_side = {spelling_of(without_direction(x[side])) for x in below if x[side:]}
             if len(names) > 1 and has_numbers and names & down_the_side:
                 return Header(0, row, side, lacks_corner)
     return None
@@ -248,6 +316,7 @@ def collect(
     titles: list[str],
     rows: Iterable[tuple[int, list[Any]]],
     unit: str,
+    header_line: int,
     delimiter: str = "",
 ) -> Sheet:
     """From the numbered rows under the header. They are read a block at a time."""
@@ -271,7 +340,13 @@ def collect(
     columns = [Column(_texts(x), np.concatenate(y)) for x, y in zip(seen, codes, strict=True)]
     kept = slice(header.side, width)
     return Sheet(
-        titles[kept], columns[kept], np.concatenate(lines), unit, header.side is not None
+        titles[kept],
+        columns[kept],
+        np.concatenate(lines),
+        unit,
+        header.side is not None,
+        is_bare=header.is_bare,
+        header_line=header_line,
     ).tidied()
 
 

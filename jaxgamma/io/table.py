@@ -17,6 +17,7 @@ from jaxgamma.model.arrays import as_array
 from jaxgamma.model.dynamics import require_rows
 from jaxgamma.model.labels import labels, notice_of_terminal_states
 from jaxgamma.model.mdp import MDP, remembering, timed, unchecked
+from jaxgamma.model.rates import from_rates
 from jaxgamma.model.replacement import UNKNOWN, discount_if_going_on
 from jaxgamma.model.timing import Timing
 from jaxgamma.runtime.backend import host
@@ -33,6 +34,11 @@ class TerminalNotice(UserWarning):
 def model_of(found: Transitions, source: PathLike, discount: Any = None) -> MDP:
     """`source` names the table in notices."""
     states, actions, state, action, next_state, numbers, fault, notices = found
+    if "rate" in numbers:
+        for notice in _notices(found):
+            warnings.warn(f"{source}: {notice}", stacklevel=4)
+        mdp = _process_of(found)
+        return mdp if discount is None else mdp.replace(discount=discount)
     if discount is None and "discount" not in numbers:
         if "reward" in numbers:
             raise InputError(
@@ -98,6 +104,24 @@ def model_of(found: Transitions, source: PathLike, discount: Any = None) -> MDP:
         text = notice_of_terminal_states(states[ends[0] :])
         warnings.warn(f"{source}: {text} Nothing leaves them.", TerminalNotice, stacklevel=4)
     return mdp
+
+
+def _notices(found: Transitions) -> list[str]:
+    """Of a table of rates."""
+    ends = found.states[found.state.max() + 1 :]
+    terminal = [f"{notice_of_terminal_states(ends)} Nothing leaves them."] if ends else []
+    return [*found.notices, *_lookalikes(found, len(ends)), *terminal]
+
+
+def _process_of(found: Transitions) -> MDP:
+    """From rates. A state with no rows stays where it is."""
+    pairs = len(found.states), int(found.action.max()) + 1
+    available = np.zeros(pairs, bool)
+    available[found.state, found.action] = True
+    available[~available.any(1), 0] = True
+    entries = Entries(found.state, found.action, found.next_state, found.numbers["rate"])
+    rates = Layout(entries, *pairs, sparse=pairs[0] ** 2 * pairs[1] > _DENSE_ENTRIES).transition()
+    return from_rates(rates, available=available, states=found.states, actions=found.actions)
 
 
 def _lookalikes(found: Transitions, n_ends: int) -> Iterator[str]:

@@ -55,7 +55,7 @@ def read_workbook(path: PathLike, wanted: Wanted, sheet: str | int | None) -> Sh
         ]
         below = ((n, [row.get(c, "") for c in kept]) for n, row in rows.items() if n > start)
         titles = [rows[start].get(c, "") for c in kept]
-        cells = collect(header, titles, below, f"sheet {page.title!r}, row")
+        cells = collect(header, titles, below, f"sheet {page.title!r}, row", start)
     except InputError as error:
         raise InputError(f"sheet {page.title!r}, {error}") from error
     return cells._replace(empty="is empty, or is a formula that no spreadsheet has yet computed")

@@ -97,6 +97,17 @@ def closed_classes(graph: Graph, leaks: States) -> States:
     return ~whole_classes(labels, leaves)
 
 
+def periods(graph: Graph) -> Int[np.ndarray, " S"]:
+    """That of each state's component. It divides every detour from a shortest path to one state."""
+    labels = classes(graph)
+    inner, is_first = keeping(graph, stays_within(graph, labels)), np.zeros(len(labels), bool)
+    is_first[np.unique(labels, return_index=True)[1]] = True
+    depth, source = distances(inner, is_first).astype(int), row_numbers(inner)
+    found = np.zeros(labels.max() + 1, int)
+    np.gcd.at(found, labels[source], depth[inner.indices] + 1 - depth[source])
+    return found[labels]
+
+
 def lasting(rows: Rows, allowed: Pairs, spare: np.ndarray | float = 0.0) -> Pairs:
     """What is left if states without an action fall away, and with them the actions that lose
     more than `spare` to such states.

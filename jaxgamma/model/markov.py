@@ -10,6 +10,10 @@ from jaxgamma.model.arrays import is_scipy_sparse, view_as_array
 from jaxgamma.model.labelled import without_labels
 from jaxgamma.model.labels import count_axes, has_labels
 from jaxgamma.model.mdp import MDP
+from jaxgamma.model.transitions import form_of
+from jaxgamma.model.transitions.full import Full
+from jaxgamma.model.validation import SUM_TOLERANCE
+from jaxgamma.runtime.placement import known_value
 
 
 def markov_chain(
@@ -51,4 +55,37 @@ def markov_chain(
     given = {"transition": transition, "reward": reward, "discount": discount}
     arguments = {name: with_action(name, x) for name, x in given.items()} | {"available": None}
     *arrays, states, _ = without_labels(arguments, states, None, dict.fromkeys(given, "ST"))
-    return MDP(*arrays, states=states)
+    try:
+        return MDP(*arrays, states=states)
+    except InputError as error:
+        if advice := " sums to " in str(error) and _advice_on_sums(arrays[0]):
+            raise InputError(f"{str(error).split('. If')[0]}. {advice}") from None
+        raise
+
+
+MOST_SLACK = 0.02
+"""Probabilities further than this from summing to 1 are not merely rounded."""
+TRANSPOSED = (
+    "The columns of this matrix sum to 1 better than its rows do. Each row must be the current "
+    "state, and each column the next state. Transpose it."
+)
+
+
+def is_transposed(matrix: Any) -> bool:
+    """Whether its columns are distributions, up to rounding, and its rows are less nearly so."""
+    rows, columns = (np.abs(matrix.sum(axis) - 1).max() for axis in (-1, -2))
+    return bool(rows > SUM_TOLERANCE and columns <= MOST_SLACK and columns < rows - 1e-9)
+
+
+def _advice_on_sums(transition: Any) -> str:
+    if not is_scipy_sparse(transition):
+        if not isinstance(form_of(transition), Full):
+            return ""
+        if (known := known_value(view_as_array("transition", transition))) is None:
+            return ""
+        transition = np.asarray(known)[..., 0, :]
+    if is_transposed(transition):
+        return TRANSPOSED
+    if np.abs(transition.sum(-1) - 1).max() <= MOST_SLACK:
+        return "The probabilities look rounded. Divide each row by its sum."
+    return "Each row must hold the probabilities of the next states. For rates, use from_rates."

@@ -43,6 +43,12 @@ def check_utility(mdp: MDP, utility: Any, name: str) -> Batched:
     return Batched.of(utility, 1, name)
 
 
+def check_final(mdp: MDP, final: Any) -> Batched:
+    """The utility of ending in each state, which is 0 wherever it is not given."""
+    final = by_state(mdp, 0 if final is None else final, "final", absent=0.0)
+    return check_utility(mdp, broadcast(final, final.shape or (mdp.n_states,)), "final")
+
+
 def check_start(mdp: MDP, start: Any) -> Batched:
     """A distribution over states. A traced one is not checked.
 

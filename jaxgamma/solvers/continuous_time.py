@@ -1,11 +1,9 @@
-"""The distribution of a continuous-time process at real times: start·exp(Q t), for its generator Q.
+"""A process in continuous time at real times: its distribution, and its reward up to then.
 
-A dense generator's exponential is found for a short time, and then squared. Every term is a product
-of numbers that are not negative, so rates that differ by many orders of magnitude lose no digits.
-A large sparse generator goes to SciPy.
+With a stochastic policy, the process runs on pairs of a state and an action. That is because the
+time to the next jump depends on the action.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -14,22 +12,29 @@ from jaxtyping import Array, Float
 
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.derivative import with_derivatives_of
+from jaxgamma.linalg.exponential import by_squaring, sparse_backward, sparse_forward
 from jaxgamma.linalg.lanes import choose
 from jaxgamma.model.arrays import as_array
 from jaxgamma.model.batches import joint_batch_shape, run
-from jaxgamma.model.dynamics import transition_rows, undiscounted
+from jaxgamma.model.dynamics import (
+    discounted,
+    discounted_rows,
+    is_valid,
+    leak,
+)
 from jaxgamma.model.episodes import extended, extended_policy, merged, with_copies
-from jaxgamma.model.mdp import MDP
+from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import (
     Policy,
     check_policy,
+    follow,
     is_deterministic,
     moves,
     probabilities,
     without_discount,
 )
 from jaxgamma.runtime.backend import dot, stop_gradient, xp
-from jaxgamma.runtime.control import scan, when
+from jaxgamma.runtime.control import scan
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import cast, known_value
@@ -37,6 +42,7 @@ from jaxgamma.runtime.primitive import tiled
 from jaxgamma.runtime.storage import Storage, stored_in
 from jaxgamma.solvers.arguments import (
     check_duration,
+    check_final,
     check_start,
     masked_duration,
     masked_start,
@@ -45,18 +51,15 @@ from jaxgamma.solvers.arguments import (
 from jaxgamma.solvers.discounted.evaluation import REACH_IMPOSSIBLE
 from jaxgamma.solvers.timeline import require_room
 
-_TERMS = 18  # Of the series for a time in which the fastest state expects half a jump.
-_MOST_SQUARINGS = 80
-_SQUARED_UP_TO = 600  # States. A stiff sparse generator of this size is solved as a dense one.
-_MOST_WORK = 3 * 10**8  # Expected jumps times entries, for a method that follows every jump.
+_DENSE_PAIRS = 128  # With more, a stochastic policy is followed only on the pairs that it takes.
 _LOST_MASS = 1e-7  # An implicit method that loses this much probability has failed.
 _MIXTURE = (
     "mixes actions whose rates differ, so this chain has no distribution at real times. Give "
-    "distribution the model and the policy, and not their induced_chain"
+    "the model and the policy, and not their induced_chain"
 )
 
 
-def distribution_at_times(mdp: Any, policy: Any, start: Any, times: Any) -> Float[Array, "... T S"]:
+def _check_times(mdp: Any, times: Any) -> Array:
     if not isinstance(mdp, MDP) or mdp._timing is None:
         raise InputError("times needs a model from from_rates. For any other model, give steps.")
     times = cast(as_array("times", times), mdp.reward.dtype)
@@ -65,11 +68,15 @@ def distribution_at_times(mdp: Any, policy: Any, start: Any, times: Any) -> Floa
     if (known := known_value(times)) is not None:
         for i in np.flatnonzero(~np.isfinite(known) | (np.asarray(known) < 0))[:1]:
             raise InputError(f"times[{i}] is {known[i]:g}, but a time is finite and not negative.")
+    refuse_where(mdp, "The step", lambda x: x > 0, mdp._timing.is_mixture, _MIXTURE)
+    return times
+
+
+def distribution_at_times(mdp: Any, policy: Any, start: Any, times: Any) -> Float[Array, "... T S"]:
+    times = _check_times(mdp, times)
     policy, start = check_policy(mdp, policy), check_start(mdp, start)
     require_room(mdp, joint_batch_shape(mdp, policy, start), len(times), mdp.n_states)
-    duration = check_duration(mdp, None)
-    refuse_where(mdp, "The step", lambda x: x > 0, mdp._timing.is_mixture, _MIXTURE)
-    return run(_at_times, mdp, policy, start, duration, times)
+    return run(_at_times, mdp, policy, start, check_duration(mdp, None), times)
 
 
 def _at_times(mdp: MDP, policy: Policy, start: Array, duration: Array, times: Array) -> Array:
@@ -81,7 +88,7 @@ def _at_times(mdp: MDP, policy: Policy, start: Array, duration: Array, times: Ar
     params = without_discount(mdp), policy, begin, duration, xp.where(is_time, times, 0)
     if not len(times):
         return xp.zeros((0, given.n_states), begin.dtype)
-    if stored_in(mdp).storage == Storage.SPARSE:
+    if _is_large(mdp, policy):
         like = jax.ShapeDtypeStruct((*mdp.reward.shape, len(times)), begin.dtype)
         found = with_derivatives_of(_by_squaring, params, tiled(_SPARSE, like, *params))
     else:
@@ -92,86 +99,120 @@ def _at_times(mdp: MDP, policy: Policy, start: Array, duration: Array, times: Ar
     return nan_where(lost[:, None], merged(given, found), inputs)
 
 
-def _by_squaring(params: tuple[MDP, Policy, Array, Array, Array]) -> Float[Array, "T S"]:
-    """With a stochastic policy, the process runs on pairs of a state and an action.
+def _is_large(mdp: MDP, policy: Policy) -> bool:
+    has_many_pairs = not is_deterministic(policy) and policy.size > _DENSE_PAIRS
+    return stored_in(mdp).storage == Storage.SPARSE or has_many_pairs
 
-    That is because the time to the next jump depends on the action.
-    """
-    mdp, policy, start, duration, times = params
+
+def _dense_process(mdp: MDP, policy: Policy, stay: Array) -> tuple[Array, Array, Any]:
+    """Its rates, each state's weights on its own pairs, and a function that picks those pairs."""
+    weights, jumps = probabilities(mdp, policy), discounted(mdp).in_full() / stay[..., None]
     if is_deterministic(policy):
-        stay = choose(duration, policy)[:, None]
-        rates = moves(mdp, policy).matrix.in_full() / xp.where(stay > 0, stay, 1)
-    else:
-        weights, jumps = (
-            probabilities(mdp, policy),
-            undiscounted(mdp).in_full() / duration[..., None],
-        )
-        rates = (jumps[..., None] * weights[None, None]).reshape(weights.size, -1)
-        start = (start[:, None] * weights).ravel()
-    return _squared(rates, start, times).reshape(len(times), mdp.n_states, -1).sum(2)
+        return choose(jumps, policy), weights.sum(1, keepdims=True), lambda x: choose(x, policy)
+    return (jumps[..., None] * weights[None, None]).reshape(weights.size, -1), weights, xp.ravel
 
 
-def _squared(rates: Float[Array, "N N"], start: Array, times: Array) -> Float[Array, "T N"]:
-    identity = xp.eye(len(rates), dtype=rates.dtype)
-    rates = xp.where(identity > 0, 0, rates)
-    fastest = stop_gradient(rates.sum(1).max())
-    fastest = xp.where(fastest > 0, fastest, 1)
-    # The process that tries a jump at the fastest rate from every state, and often stays.
-    jump = rates / fastest + identity * (1 - rates.sum(1, keepdims=True) / fastest)
-
-    def normalised(x: Array) -> Array:
-        return x / x.sum(1, keepdims=True)
+def _by_squaring(params: tuple[MDP, Policy, Array, Array, Array]) -> Float[Array, "T S"]:
+    mdp, policy, start, duration, times = params
+    rates, weights, _ = _dense_process(mdp, policy, duration)
+    start = (start[:, None] * weights).ravel()
 
     def at(_: None, time: Array) -> tuple[None, Array]:
-        squarings = xp.ceil(xp.log2(xp.maximum(2 * fastest * stop_gradient(time), 1)))
-        tries = fastest * time * 2**-squarings
+        return None, dot(start, by_squaring(rates, 0 * start, 0 * start, time)[0])
 
-        def add_term(x: Array, k: Array) -> tuple[Array, None]:
-            return identity + tries / k * dot(jump, x), None
+    return scan(at, None, times)[1].reshape(len(times), mdp.n_states, -1).sum(2)
 
-        def square(x: Array, number: Array) -> tuple[Array, None]:
-            return when(number < squarings, lambda: normalised(dot(x, x)), x), None
 
-        short = scan(add_term, identity + 0 * jump, np.arange(_TERMS, 0, -1, dtype=rates.dtype))[0]
-        whole = scan(square, normalised(short), np.arange(_MOST_SQUARINGS, dtype=rates.dtype))[0]
-        return None, xp.where(squarings > _MOST_SQUARINGS, xp.nan, dot(start, whole))
+def _sparse_process(mdp: MDP, policy: Policy, stay: Any) -> tuple[Any, Any, Any]:
+    """The rates between the pairs that are taken, each state's weights on them, and the pairs."""
+    from scipy import sparse  # Small models do not wait for SciPy.
+
+    weights = np.asarray(probabilities(mdp, policy), float)
+    pairs = state, action = np.nonzero(weights)
+    choosing = sparse.csr_array(
+        (weights[pairs], (state, np.arange(len(state)))), (len(weights), len(state))
+    )
+    rates = discounted_rows(mdp)[state * mdp.n_actions + action] @ choosing
+    return (sparse.diags_array(1 / stay[pairs].astype(float)) @ rates).tocsr(), choosing, pairs
+
+
+def _sparse(mdp: MDP, policy: Policy, start: Any, duration: Any, times: Any) -> Any:
+    rates, choosing, _ = _sparse_process(mdp, policy, duration)
+    if not rates.shape[0]:
+        return np.full((len(times), mdp.n_states), np.nan)
+    now = start @ choosing
+    found = sparse_forward(rates, now, times.astype(float)) @ (choosing > 0).T
+    return np.where(np.abs(found.sum(1, keepdims=True) - now.sum()) <= _LOST_MASS, found, np.nan)
+
+
+def reward_up_to(mdp: Any, policy: Any, times: Any, final: Any) -> Float[Array, "... T S"]:
+    times = _check_times(mdp, times)
+    policy, final = check_policy(mdp, policy), check_final(mdp, final)
+    require_room(mdp, joint_batch_shape(mdp, policy, final), len(times), mdp.n_states)
+    check_duration(mdp, None)
+    return run(_up_to, mdp, policy, final, times)
+
+
+def _up_to(mdp: MDP, policy: Policy, final: Array, times: Array) -> Array:
+    if not len(times):
+        return xp.zeros((0, mdp.n_states), final.dtype)
+    assert mdp._timing is not None
+    inputs, is_time = (mdp, policy, final, times), (times >= 0) & (times < xp.inf)
+    stay, timed = masked_duration(mdp, mdp._timing.discounted_duration)
+    timed &= (mdp._timing.is_mixture == 0).all()
+    mdp = unchecked(mdp, terminal=xp.zeros_like(mdp.terminal))
+    params = mdp, policy, stay, xp.where(xp.isfinite(final), final, 0), xp.where(is_time, times, 0)
+    if _is_large(mdp, policy):
+        like = jax.ShapeDtypeStruct((*mdp.reward.shape, len(times)), final.dtype)
+        found = with_derivatives_of(_total_by_squaring, params, tiled(_SPARSE_TOTAL, like, *params))
+    else:
+        found = _total_by_squaring(params)
+    chain = follow(mdp, policy)
+    lost, doomed = (
+        xp.where(
+            times[:, None] > 0,
+            tiled(REACH_IMPOSSIBLE, chain.reward, chain._replace(impossible=x)),
+            x,
+        )
+        for x in (chain.impossible | ~(final < xp.inf), final == -xp.inf)
+    )
+    lost |= ~timed | ~is_time[:, None] | ~xp.isfinite(found)
+    return nan_where(lost, xp.where(doomed, -xp.inf, found), inputs)
+
+
+def _rates_of_pay_and_loss(mdp: MDP, stay: Array) -> tuple[Array, Array]:
+    """The reward rate and the discount rate of each pair, the second with all its digits."""
+    rough, exact = 1 - discounted(mdp).apply(xp.ones_like(stay[:, 0])), leak(mdp)
+    lacking = with_derivatives_of(
+        lambda x: x, rough, xp.where(exact > -xp.inf, exact, stop_gradient(rough))
+    )
+    used = mdp.available & is_valid(mdp)
+    return xp.where(used, mdp.reward, 0) / stay, xp.where(used, lacking, 0) / stay
+
+
+def _total_by_squaring(params: tuple[MDP, Policy, Array, Array, Array]) -> Float[Array, "T S"]:
+    mdp, policy, stay, final, times = params
+    rates, weights, pick = _dense_process(mdp, policy, stay)
+    paid, lost = map(pick, _rates_of_pay_and_loss(mdp, stay))
+
+    def at(_: None, time: Array) -> tuple[None, Array]:
+        moves, total = by_squaring(rates, lost, paid, time)
+        total += dot(moves, xp.repeat(final, weights.shape[1]))
+        return None, (weights * total.reshape(weights.shape)).sum(1)
 
     return scan(at, None, times)[1]
 
 
-def _sparse(mdp: MDP, policy: Policy, start: Any, duration: Any, times: Any) -> Any:
-    """In float64, from each time to the next."""
-    from scipy import integrate, sparse  # Small models do not wait for SciPy.
-    from scipy.sparse.linalg import expm_multiply
-
-    weights = np.asarray(probabilities(mdp, policy), float)
-    state, action = np.nonzero(weights)  # The pairs that can be taken are the process's states.
-    choosing = sparse.csr_array(
-        (weights[state, action], (state, np.arange(len(state)))), (len(weights), len(state))
+def _sparse_total(mdp: MDP, policy: Policy, stay: Any, final: Any, times: Any) -> Any:
+    rates, choosing, pairs = _sparse_process(mdp, policy, stay)
+    if not rates.shape[0]:
+        return np.full((len(times), mdp.n_states), np.nan)
+    paid, lost = (np.asarray(x, float)[pairs] for x in _rates_of_pay_and_loss(mdp, stay))
+    return (
+        sparse_backward(rates, lost, paid, final[pairs[0]].astype(float), times.astype(float))
+        @ choosing.T
     )
-    rates = transition_rows(mdp)[state * mdp.n_actions + action] @ choosing
-    rates = sparse.diags_array(1 / duration[state, action].astype(float)) @ rates
-    rates = rates - sparse.diags_array(rates.diagonal())
-    flow, now = (rates - sparse.diags_array(rates.sum(1))).T.tocsc(), start @ choosing
-    mass = now.sum()
-    work = abs(flow.diagonal()).max(initial=0) * times.max() * (flow.nnz + 10**4)
-    found: Any
-    each: Any
-    if work > _MOST_WORK and len(state) <= _SQUARED_UP_TO:
-        found = _squared(rates.toarray(), now, times.astype(float))
-    else:
-        ordered, places = np.unique(times.astype(float), return_inverse=True)
-        if work <= _MOST_WORK:
-            each = [now := expm_multiply(gap * flow, now) for gap in np.diff(ordered, prepend=0)]
-        else:
-            options = {"t_eval": ordered, "jac": flow, "rtol": 1e-9, "atol": 1e-13}
-            solved = integrate.solve_ivp(
-                lambda _, x: flow @ x, (0, ordered[-1]), now, "Radau", **options
-            )
-            each = solved.y.T if solved.success else np.full((len(ordered), len(now)), math.nan)
-        found = np.maximum(each, 0)[places]
-    found = found @ (choosing > 0).T
-    return np.where(np.abs(found.sum(1, keepdims=True) - mass) <= _LOST_MASS, found, np.nan)
 
 
 _SPARSE = Kernel(_sparse, "float K S", in_numpy=True)
+_SPARSE_TOTAL = Kernel(_sparse_total, "float K S", in_numpy=True)

@@ -14,12 +14,12 @@ from jaxgamma.model.arrays import require_count
 from jaxgamma.model.batches import Batched
 from jaxgamma.model.dynamics import discounted, is_valid
 from jaxgamma.model.mdp import MDP, unchecked
-from jaxgamma.model.naming import by_state
 from jaxgamma.model.policy import Policy, follow, is_deterministic, unmasked_matrix
 from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.placement import broadcast, known_value, viewed
-from jaxgamma.solvers.arguments import check_number, check_utility
+from jaxgamma.runtime.placement import known_value, viewed
+from jaxgamma.solvers.arguments import check_final, check_number
+from jaxgamma.solvers.continuous_time import reward_up_to
 from jaxgamma.solvers.results import Solution, Status
 from jaxgamma.solvers.soft import soften
 from jaxgamma.solvers.timeline import Model, Recursion, first_model, unfold
@@ -57,7 +57,7 @@ def solve_finite(mdp: Model, steps: int, *, final: Any = None, temperature: Any 
 
 
 def evaluate_finite(
-    mdp: Model, policy: Any, steps: int, *, final: Any = None
+    mdp: Model, policy: Any, steps: int | None = None, *, final: Any = None, times: Any = None
 ) -> Float[Array, "... steps S"]:
     """The utility of a policy over a fixed number of steps, from each step on.
 
@@ -73,20 +73,24 @@ def evaluate_finite(
             `solve_finite` is followed step by step, from its first step.
         steps: As for `solve_finite`.
         final: As for `solve_finite`.
+        times: Real times `[T]`, in place of `steps`, for a model from `from_rates`. The result is
+            then `[...,T,S]`, and holds the discounted reward from the start up to each time.
 
     >>> stay_once = lambda t: "stay" if t < 1 else "down"
     >>> print(jg.evaluate_finite(jg.examples.cliff(), stay_once, 2)[0].round(2))
     [19.   -8.75 24.  ]
     """
+    if (steps is None) == (times is None):
+        raise InputError("evaluate_finite needs either steps or, in continuous time, times.")
+    if times is not None:
+        return reward_up_to(mdp, policy, times, final)
     steps, first = require_count("steps", steps), first_model(mdp)
     return unfold(_EVALUATION, mdp, first, policy, steps, *_check_final(first, final))
 
 
 def _check_final(mdp: MDP, final: Any) -> tuple[Batched, Batched | None]:
     """`final`, and where it forbids ending. That is None if it is known to forbid nothing."""
-    final = by_state(mdp, 0 if final is None else final, "final", absent=0.0)
-    final = broadcast(final, (mdp.n_states,)) if final.ndim == 0 else final
-    final = check_utility(mdp, final, "final")
+    final = check_final(mdp, final)
     if (known := known_value(final.value)) is not None and not np.isneginf(known).any():
         return final, None
     return final, Batched.of(viewed(final.value) == -np.inf, 1, "final")

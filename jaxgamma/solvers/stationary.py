@@ -1,5 +1,6 @@
 """The long-run share of time in each state."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -31,9 +32,11 @@ from jaxgamma.model.policy import (
 from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.placement import is_concrete, to_host
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.runtime.routes import Needs
 from jaxgamma.solvers.arguments import check_duration, check_start, masked_duration, masked_start
+from jaxgamma.solvers.communication import classes_of
 
 
 def stationary(
@@ -44,7 +47,8 @@ def stationary(
     The result is also right for periodic chains, and a very small share keeps its digits. After the
     end of an episode, the process stays in the state that it entered.
 
-    The result is NaN if the chain has several closed classes and you give no `start`. It is also
+    The result is NaN if the chain has several closed classes and you give no `start`. For one
+    model outside `jit`, a warning then points to `classes`, which shows them. The result is also
     NaN if the process can reach a state in which the policy takes an unavailable action.
 
     Args:
@@ -58,7 +62,20 @@ def stationary(
     """
     policy, start = check_policy(mdp, policy), None if start is None else check_start(mdp, start)
     needs = Needs.NOTHING if count_with_copies(mdp) <= FEW_STATES else Needs.NUMPY
-    return run(_stationary, mdp, policy, start, check_duration(mdp, duration), needs=needs)
+    found = run(_stationary, mdp, policy, start, check_duration(mdp, duration), needs=needs)
+    if start is None and found.ndim == 1 and is_concrete(found) and np.isnan(np.asarray(found)[0]):
+        _warn_of_several_classes(mdp, policy.value)
+    return found
+
+
+def _warn_of_several_classes(mdp: MDP, policy: Any) -> None:
+    label, closed, _ = to_host(run(classes_of, mdp, policy, needs=Needs.NUMPY))
+    if (count := len(np.unique(label[closed]))) > 1:
+        warnings.warn(
+            f"This chain has {count} closed classes, so its long run depends on where it starts. "
+            "Give stationary a start. classes(mdp, policy) shows them.",
+            stacklevel=3,
+        )
 
 
 def _stationary(mdp: MDP, policy: Policy, start: Array | None, duration: Array) -> Array:

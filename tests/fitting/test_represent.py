@@ -115,9 +115,56 @@ def test_a_batch_under_jit_and_the_derivative_of_the_margin():
     [
         (alternating(1.1), in_order([0, 1]), "Policy 0 has no utility from the state '0'"),
         (alternating(), jg.Preferences(POLICIES, [[0, 0], [7, 0]], [[1, 0]] * 2), "row 1"),
-        (alternating(), jg.Choices([0], [0]), "Preferences or Utilities, not Choices"),
+        (alternating(), jg.Choices([0], [0]), "Segments or Utilities, not Choices"),
     ],
 )
 def test_bad_input(mdp, evidence, message):
     with pytest.raises(ValueError, match=message):
         jg.represent(mdp, evidence)
+
+
+def test_indifference_segments_and_starts():
+    loop = jg.MDP(np.ones((1, 3, 1)), 0, 0.5)
+    order = jg.Preferences([[0], [1], [2]], [[0, 0], [1, 0]], [[1, 0], [2, 0]])
+    found = jg.represent(loop, order, indifferent=[True, False])
+    assert_allclose(found.mdp.reward, [[1, 1, -1]])
+    clash = jg.Preferences([[0], [1]], [[0, 0], [1, 0]], [[1, 0], [0, 0]])
+    assert jg.represent(loop, clash, indifferent=[True, False]).status == jg.Status.INFEASIBLE
+
+    # With a discount below 1, the better action is better sooner.
+    one, late, early = [[0, 0], [-1, -1]], [[0, 1], [0, 0]], [[0, 0], [0, 1]]
+    patient = jg.Segments([one, late], [[[0, 1], [-1, -1]], early])
+    assert jg.represent(loop, patient).status == jg.Status.INFEASIBLE
+    assert_allclose(jg.represent(loop.replace(discount=2), patient).margin, 2)
+
+    # A lottery cannot be better than both of its outcomes.
+    apart, starts = jg.markov_chain(np.eye(2), 0, 0.5), [[1, 0], [0, 1], [0.5, 0.5]]
+    mixed = jg.Preferences([[0, 0]], [[0, 2], [0, 2]], [[0, 0], [0, 1]], starts=starts)
+    assert_allclose(jg.represent(apart, mixed).witness, [0.5, 0.5])
+    between = jg.Preferences([[0, 0]], [[0, 0], [0, 2]], [[0, 2], [0, 1]], starts=starts)
+    assert_allclose(between.loss(jg.represent(apart, between).mdp), 2 * np.log1p(np.exp(-2)))
+
+
+def test_orders_with_tiny_probabilities_are_decided():
+    rng, policies = np.random.default_rng(0), np.array(list(itertools.product([0, 1], repeat=3)))
+    for _ in range(60):
+        mdp, order = jg.MDP(rng.dirichlet(np.full(3, 0.1), (3, 2)), 0, 0.9), rng.permutation(8)
+        rows = np.c_[order, 0 * order]
+        found = jg.represent(mdp, jg.Preferences(policies, rows[:5], rows[1:6]))
+        assert found.status in (jg.Status.OK, jg.Status.INFEASIBLE)
+        if found.status == jg.Status.OK:
+            assert (np.diff(jg.evaluate(found.mdp, policies[order[:6]])[:, 0]) < 0).all()
+
+
+def test_whole_utilities_of_a_large_model():
+    world = jg.examples.gridworld(["." * 40] * 40, slip=0.2)
+    world = world.replace(reward=np.random.default_rng(0).normal(size=(1600, 4)))
+    policies = np.random.default_rng(1).integers(4, size=(3, 1600))
+    values = np.array(jg.evaluate(world, policies))
+    found = jg.represent(world, jg.Utilities(policies, values))
+    assert_allclose(jg.evaluate(found.mdp, policies), values, atol=1e-10)
+    values[0] += 1
+    found = jg.represent(world, jg.Utilities(policies, values))
+    assert found.status == jg.Status.INFEASIBLE
+    assert abs((found.witness * jg.evaluate(world, policies)).sum()) < 1e-12
+    assert (found.witness * values).sum() > 1e-3

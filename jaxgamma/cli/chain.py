@@ -1,0 +1,149 @@
+"""`jaxgamma chain`."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+from jaxgamma.cli.models import find_model, printing_notices
+from jaxgamma.cli.options import ChainOptions
+from jaxgamma.cli.output import (
+    MOST_ROWS,
+    cell_text,
+    console_for,
+    json_number,
+    print_some,
+    print_table,
+    write_csv,
+    write_json,
+)
+from jaxgamma.errors import InputError
+from jaxgamma.io.files import count_steps
+from jaxgamma.io.sheet import IsLog
+from jaxgamma.model.labels import labels
+from jaxgamma.model.mdp import MDP
+from jaxgamma.solvers.communication import classes
+from jaxgamma.solvers.hitting import hitting
+from jaxgamma.solvers.stationary import stationary
+from jaxgamma.text import counted
+
+FORMAT_VERSION = 1
+_MOST_TARGETS = 20  # Each closed class takes a solve and a column.
+_LISTED_CLASSES, _LISTED_STATES = 50, 8
+
+Content = dict[str, Any]
+
+
+def run_chain(options: ChainOptions) -> int:
+    """Describe, print, and return the exit status."""
+    content = describe(_read(options))
+    _print(console_for(options.json), content)
+    write_json(options.json, content)
+    if options.csv:
+        write_csv(options.csv, _rows(content, lambda x: x if x is None else float(x)))
+    return 0
+
+
+def _read(options: ChainOptions) -> MDP:
+    reading = options.for_reading()
+    is_log = options.interval is not None or bool({"id", "time"} & set(reading["columns"] or ()))
+    try:
+        if is_log and Path(options.model).is_file():
+            raise IsLog
+        mdp, _ = find_model(options.model, usual_discount=1.0, **reading)
+    except IsLog:
+        if reading.pop("values"):
+            raise InputError(
+                f"--values is for a matrix or a table, and {options.model} is a log."
+            ) from None
+        with printing_notices():
+            mdp = count_steps(options.model, 1.0, interval=options.interval, **reading)
+    if mdp.batch_shape or mdp.n_actions > 1:
+        kind = "a batch of models" if mdp.batch_shape else f"{mdp.n_actions} actions"
+        raise InputError(f"{options.model} has {kind}, so it is not one chain. Use jaxgamma solve.")
+    return mdp
+
+
+def describe(mdp: MDP) -> Content:
+    names = np.array(labels(mdp.states, mdp.n_states), object)
+    label, closed, period = map(np.asarray, classes(mdp))
+    members = np.split(np.argsort(label, kind="stable"), np.cumsum(np.bincount(label))[:-1])
+    targets = [number for number, states in enumerate(members) if closed[states[0]]]
+    shares, time = np.zeros(len(names)), np.zeros(len(names))
+    if targets:  # Nothing passes between closed classes, so one solve serves them all.
+        shares = np.asarray(stationary(mdp, None, closed / closed.sum()))
+        shares = shares / np.where(closed, np.bincount(label, shares)[label], 1)
+    chances = {
+        number: 1.0 * (label == number) for number in targets if len(targets) <= _MOST_TARGETS
+    }
+    if not closed.all():
+        time = np.asarray(hitting(mdp, None, closed).time)
+        for number in chances:
+            found = hitting(mdp, None, label == number, avoid=closed & (label != number))
+            chances[number] = np.asarray(found.probability)
+    return {
+        "format_version": FORMAT_VERSION,
+        "time": "discrete" if mdp._timing is None else "continuous",
+        "classes": [
+            {"states": names[x].tolist(), "closed": bool(closed[x[0]]), "period": int(period[x[0]])}
+            for x in members
+        ],
+        "states": {
+            name: {
+                "class": int(label[s]),
+                "stationary": json_number(shares[s]),
+                "time_to_absorption": json_number(time[s]),
+                "absorption": {str(number): json_number(x[s]) for number, x in chances.items()},
+            }
+            for s, name in enumerate(names)
+        },
+    }
+
+
+def _rows(content: Content, number: Any) -> Iterator[list[Any]]:
+    """A header, and a row for each state."""
+    targets = next(iter(content["states"].values()))["absorption"]
+    yield [
+        "state",
+        "class",
+        "stationary",
+        "time_to_absorption",
+        *(f"p(class {x})" for x in targets),
+    ]
+    for name, row in content["states"].items():
+        numbers = row["stationary"], row["time_to_absorption"], *row["absorption"].values()
+        yield [name, row["class"], *map(number, numbers)]
+
+
+def _print(console: Console, content: Content) -> None:
+    found, count = content["classes"], len(content["states"])
+    n_closed = sum(x["closed"] for x in found)
+    kinds = "1 class" if len(found) == 1 else f"{len(found):,} classes"
+    console.print(f"{counted(count, 'state')} in {content['time']} time, and {kinds}.\n")
+    rows = [("class", "kind", "period", "states")]
+    for number, x in enumerate(found[:_LISTED_CLASSES]):
+        more = len(x["states"]) - _LISTED_STATES
+        listed = ", ".join(x["states"][:_LISTED_STATES]) + f" and {more:,} more" * (more > 0)
+        rows.append(
+            (str(number), "closed" if x["closed"] else "transient", str(x["period"] or "-"), listed)
+        )
+    print_table(console, rows, left=(1, 3))
+    if len(found) > _LISTED_CLASSES:
+        console.print(f"and {len(found) - _LISTED_CLASSES:,} more classes, which --json lists.")
+    console.print()
+    width = 3 if n_closed == len(found) else None  # Nothing is left to be absorbed.
+    header, *lines = (
+        [str(x) for x in row[:width]]
+        for row in itertools.islice(_rows(content, cell_text), MOST_ROWS + 1)
+    )
+    print_some(console, [x.replace("_", " ") for x in header], lines, count, (0,))
+    if n_closed > 1:
+        console.print("\nEach closed class has a stationary distribution of its own.")
+    if width is None and n_closed > _MOST_TARGETS:
+        console.print(
+            f"With more than {_MOST_TARGETS} closed classes, the chance of ending in each is left "
+            "out. In Python, jg.hitting gives it."
+        )

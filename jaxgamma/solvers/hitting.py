@@ -1,0 +1,125 @@
+"""Whether and when a process reaches a set of states."""
+
+from collections.abc import Set
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxgamma.errors import InputError
+from jaxgamma.model.arrays import as_array
+from jaxgamma.model.batches import Batched, joint_batch_shape, run
+from jaxgamma.model.dynamics import is_valid
+from jaxgamma.model.episodes import extended, extended_policy, with_copies
+from jaxgamma.model.labels import has_labels, is_pandas
+from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.naming import by_state, has_names, numbered, states_of
+from jaxgamma.model.policy import (
+    Policy,
+    check_policy,
+    follow,
+    follow_for_ever,
+    probabilities,
+    without_discount,
+)
+from jaxgamma.runtime.backend import xp
+from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.placement import known_value
+from jaxgamma.runtime.primitive import tiled
+from jaxgamma.solvers.arguments import check_duration, masked_duration
+from jaxgamma.solvers.discounted.evaluation import REACH_IMPOSSIBLE, chain_utility
+
+
+class Hitting(NamedTuple):
+    """The result of `hitting`, from each state.
+
+    >>> print(jg.hitting(jg.examples.slippery_cliff(), "stay", "middle").time)
+    [inf  0.  2.]
+    """
+
+    probability: Float[Array, "... S"]
+    """The probability of reaching `target` before `avoid`."""
+    time: Float[Array, "... S"]
+    """The expected time until either is reached. It is inf if that may never happen."""
+
+
+def hitting(mdp: MDP, policy: Any, target: Any, *, avoid: Any = None) -> Hitting:
+    """The probability of reaching some states, and the expected time that it takes.
+
+    Rewards and discounts play no part. The time counts steps or, for a model from `from_rates`,
+    real time. Both results keep their digits for rare events. They are NaN where the process can
+    first reach a state in which the policy takes an unavailable action.
+
+    Args:
+        mdp: The model.
+        policy: As for `evaluate`. Pass None if there is one action.
+        target: A state or a list of states, by name or by number; or booleans `[...,S]`.
+        avoid: States, in the same form, at which the process stops without success.
+
+    >>> walk = 0.6 * np.eye(5, k=1) + 0.4 * np.eye(5, k=-1) + np.diag([0.4, 0, 0, 0, 0.6])
+    >>> print(jg.hitting(jg.markov_chain(walk), None, 4, avoid=0).probability.round(4))
+    [0.     0.4154 0.6923 0.8769 1.    ]
+    """
+    policy = check_policy(mdp, policy)
+    sets = (
+        _check_set(mdp, target, "target"),
+        _check_set(mdp, [] if avoid is None else avoid, "avoid"),
+    )
+    joint_batch_shape(*sets)
+    first, second = (known_value(x.value) for x in sets)
+    if first is not None and second is not None:
+        for *_, state in np.argwhere(np.logical_and(first, second))[:1]:
+            raise InputError(
+                f"The state {states_of(mdp).names[state]!r} is in both target and avoid."
+            )
+    return run(_hitting, mdp, policy, *sets, check_duration(mdp, None))
+
+
+def _check_set(mdp: MDP, states: Any, name: str) -> Batched:
+    """As booleans."""
+    states, size = list(states) if isinstance(states, Set | range) else states, mdp.n_states
+    if has_labels(states) and np.asarray(states).dtype == bool:
+        return Batched.of(by_state(mdp, 1 * states, name, absent=0) > 0, 1, name)
+    states = states.to_numpy() if is_pandas(states) else states
+    if not has_names(states) and (given := as_array(name, states)).dtype == bool:
+        if given.shape[-1:] != (size,):
+            raise InputError(f"{name} has shape {given.shape}, but a mask must be [..., {size}].")
+        return Batched.of(given, 1, name)
+    if not has_names(states) and not given.size:
+        return Batched.of(np.zeros(size, bool), 1, name)
+    numbers = numbered(states_of(mdp), states)
+    if numbers.ndim > 1:
+        raise InputError(f"{name} must be a state or a list of them. For a batch, give booleans.")
+    if isinstance(numbers, jax.core.Tracer):
+        return Batched.of((numbers.reshape(-1, 1) == np.arange(size)[None]).any(0), 1, name)
+    if numbers.size == size > 2 and numbers.max() <= 1 and not has_names(states):
+        raise InputError(f"{name} could be a mask or a list of states. For a mask, give booleans.")
+    return Batched.of(np.isin(np.arange(size), numbers), 1, name)
+
+
+def _hitting(mdp: MDP, policy: Policy, target: Array, avoid: Array, duration: Array) -> Hitting:
+    """Both are utilities with Γ = 1, once the states from which the sum is endless are cut off."""
+    inputs, size, (duration, timed) = (mdp, policy), mdp.n_states, masked_duration(mdp, duration)
+    is_sound = is_valid(mdp) & timed & ~(target & avoid).any()
+    policy, duration = extended_policy(mdp, policy), extended(mdp, duration, 1)
+    target, stops = (xp.tile(x, 1 if mdp.ends is None else 2) for x in (target, target | avoid))
+    mdp = without_discount(with_copies(mdp))
+    chain = follow(unchecked(mdp, terminal=stops), policy)
+
+    def reaching(marked: Array) -> Array:
+        return tiled(REACH_IMPOSSIBLE, chain.reward, chain._replace(impossible=marked))
+
+    def total(paid: Array, cut: Array) -> tuple[Array, Array]:
+        moves = follow_for_ever(unchecked(mdp, terminal=cut), policy)
+        return chain_utility(moves._replace(reward=paid, impossible=xp.zeros_like(cut)))
+
+    lost, endless = reaching(chain.impossible & ~stops) | ~is_sound, reaching(~reaching(stops))
+    probability, no_probability = total(target.astype(duration.dtype), stops | ~reaching(target))
+    stay = (probabilities(mdp, policy) * duration).sum(1)
+    time, no_time = total(xp.where(stops | endless, 0, stay), stops | endless)
+    probability = xp.where(probability > 1, 1, probability)
+    return Hitting(
+        nan_where((lost | no_probability)[:size], probability[:size], inputs),
+        nan_where((lost | no_time)[:size], xp.where(endless, xp.inf, time)[:size], inputs),
+    )
