@@ -18,7 +18,10 @@ nav:
       - verification.md
       - counterexamples.md
       - fitting.md
+      - standard-errors.md
+      - representation.md
       - learning.md
+      - experiments.md
       - plots.md
       - recipes.md
   - Explanation: [theory.md, precision.md, performance.md, gpu.md, architecture.md]

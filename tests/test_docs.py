@@ -67,6 +67,11 @@ def test_the_examples_print_what_the_page_shows(page):
         assert agrees(example, printed), f"{example[0]}\nnow prints\n\n{printed}"
 
 
+def test_the_readme_quotes_the_first_lines_of_the_transcript():
+    quoted = re.search(r"```text\n(Passed.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
+    assert f"$ jaxgamma verify\n{quoted}" in (ROOT / "docs/verification.md").read_text("utf-8")
+
+
 def test_a_changed_digit_or_word_is_noticed():
     example = EXAMPLE.match("```python\npass\n```\n\n```text\nOK [182.5] within 3e-13\n```\n")
     assert agrees(example, "OK [182.5] within 5e-13\n")

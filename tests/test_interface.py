@@ -8,6 +8,7 @@ import typer
 import jaxgamma as jg
 from jaxgamma.cli import app
 
+# ruff: noqa: E501  A signature stays on one line.
 PUBLIC = """
 Audit(mdp identified witness)
 Average(gain bias policy status error_bound iterations)

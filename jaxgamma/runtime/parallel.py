@@ -21,9 +21,8 @@ DEVICES = "devices"
 def parallel(f: Callable[P, T]) -> Callable[P, T]:
     """`f` under `jax.jit`, with its work spread over this machine's devices.
 
-    The first argument is a batch. It is split between the devices along its first axis, and so is
-    any other array whose first axis is as long. That changes only where the work is done, so the
-    result is that of `jax.jit(f)`. Arguments that are neither arrays nor floats are static.
+    The first argument is a batch, and each device gets a part of it. The result is exactly that of
+    `jax.jit(f)`. Arguments that are neither arrays nor floats are static.
 
     JAX shows a CPU as one device. To use every core, call `setup()` first.
 

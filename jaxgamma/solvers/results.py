@@ -70,7 +70,8 @@ class Solution(NamedTuple):
 
     utility: Float[Array, "... S"]
     q: Float[Array, "... S A"]
-    """The utility of taking each action first. It is −inf where the action is unavailable."""
+    """`q[s,a]` is the utility of taking the action a in the state s, and acting optimally from then
+    on. It is −inf where the action is unavailable."""
     policy: Int[Array, "... S"] | Float[Array, "... S A"]
     """Use this and not `argmax(q)`, which may choose a tied action that never ends."""
     status: Int[Array, "..."]

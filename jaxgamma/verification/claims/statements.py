@@ -53,9 +53,9 @@ PAPER = {
         (),
         _POLICY_EXTENSIONS,
         expected_to_fail=True,
-        refutation="In this model there is a state whose utility no policy can change. Horizon "
-        "continuity then says nothing about the discount on that state's loop. The discount is "
-        "above 1, so the series I + M + M² + … diverges although the hypotheses hold.",
+        refutation="In this model, every policy has the same utility in some state. The theorem's "
+        "hypotheses are about differences between policies, so they allow any discount on that "
+        "state's loop. Here it is above 1, so the series I + M + M² + … diverges.",
     ),
 }
 
