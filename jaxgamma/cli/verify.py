@@ -25,6 +25,7 @@ from jaxgamma.io.atomic import replacing
 from jaxgamma.model.dynamics import require_rows
 from jaxgamma.model.labels import notice_of_terminal_states
 from jaxgamma.model.mdp import MDP
+from jaxgamma.model.stacking import expanded
 from jaxgamma.text import printable
 from jaxgamma.verification.claims.check import Verdict
 from jaxgamma.verification.claims.exact import MAX_STATES, RESIDUALS, ExactVerdict, recheck_exactly
@@ -179,7 +180,7 @@ def _model_job(name: str, model: MDP) -> Job:
     count, rank = math.prod(model.batch_shape), len(model.batch_shape)
     if count == 0:
         raise InputError(f"{name} holds an empty batch.")
-    flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[rank:]), model)
+    flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[rank:]), expanded(model))
     instances = max(count, min(_PER_MODEL, 10**10 // _work(model.n_states, model.n_actions)), 8)
     return Job(instances, model.n_states, model.n_actions, label=name, given=flat)
 

@@ -24,7 +24,7 @@ from jaxgamma.runtime.control import norm, repeat
 _BACK_OFFS = 40
 _POLISH = 1e-3  # Past the test of convergence, steps go on to this share of it while they help.
 _MOST_RESTARTS = 8
-_CLEARLY = 1000  # Times the slope that counts as flat.
+_STRANDED = 1000  # Times the slope that counts as flat.
 
 
 class Descent(NamedTuple):
@@ -48,6 +48,7 @@ class Descent(NamedTuple):
     blocked: Bool[Array, ""]
     """Whether the last step met a model with no finite loss."""
     restart: Bool[Array, ""]
+    """Whether stepping has stopped, either for a restart or because the fit is finished."""
     finished: Bool[Array, ""]
 
 
@@ -123,7 +124,7 @@ def _restarted(objective: Objective, search: Search, state: Descent) -> Descent:
 
 def _rescue(x: Float[Array, " N"], measured: Gauge) -> Float[Array, " N"]:
     """A jump back for parameters that overshot onto a plateau, from which the loss falls inward."""
-    inward = jnp.sign(x) * measured.saturation > _CLEARLY * measured.tolerance(measured.loss)
+    inward = jnp.sign(x) * measured.saturation > _STRANDED * measured.tolerance(measured.loss)
     stranded = inward & (jnp.abs(x) > measured.unit)
     return jnp.where(stranded, jnp.sign(x) * measured.unit - x, 0)
 

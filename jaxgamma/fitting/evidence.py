@@ -452,7 +452,7 @@ class Choices(Likelihood):
             out_of_range("states", self.states, mdp.n_states, "states"),
             out_of_range("actions", self.actions, mdp.n_actions, "actions"),
             Fault(
-                ~mdp.available[places],
+                ~jnp.broadcast_to(mdp.available, (len(mdp), *mdp.available.shape[1:]))[places],
                 "actions",
                 self.actions,
                 "which is unavailable in that state",

@@ -64,7 +64,11 @@ class Search:
         )
 
     def accepts(self, step: Attempt) -> Bool[Array, ""]:
-        """Just inside the edge of the models that have a loss, it would wreck the state."""
+        """Whether to move to the trial point. Nearly any point with a finite loss will do.
+
+        The exception is a rise just short of a model with no loss. The gradient there is huge, and
+        would spoil the optimiser's running averages.
+        """
         is_near_the_edge = step.blocked & (step.back_offs > 0) & (step.back_offs < 10)
         return ~(is_near_the_edge & (step.trial.loss > step.here.loss))
 

@@ -220,6 +220,14 @@ def count_steps(
     sheet: str | None = None,
 ) -> MDP:
     """It is as deep in the stack as `read`, so that a notice points at the user's line."""
+    index = getattr(source, "index", None) if hasattr(source, "to_frame") else None
+    if index is not None and (
+        any(index.names)
+        or index.nlevels > 1
+        or index.dtype.kind == "M"
+        or hasattr(index, "to_timestamp")
+    ):
+        source = source.to_frame("state")  # The index of this Series holds its times or ids.
     is_table = (
         isinstance(source, str | os.PathLike | Mapping)
         or hasattr(source, "lazy")

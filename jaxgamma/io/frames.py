@@ -11,6 +11,13 @@ from jaxgamma.io.sheet import LOG, TITLE_LINES, Column, Sheet, Wanted, as_text, 
 def read_frame(frame: Any, wanted: Wanted) -> Sheet:
     """Of pandas or Polars. Rows are counted from 0."""
     if hasattr(frame, "iloc"):
+        is_dated = frame.index.dtype.kind == "M" or hasattr(frame.index, "to_timestamp")
+        if (
+            is_dated
+            and "time" in wanted.optional
+            and "time" not in wanted.places(list(map(as_text, [*frame.columns, frame.index.name])))
+        ):
+            frame = frame.rename_axis("time")
         titles, series = list(frame.columns), [x for _, x in frame.items()]
         if _index_is_data(frame, wanted):
             levels = [frame.index.get_level_values(i) for i in range(frame.index.nlevels)]
@@ -22,7 +29,10 @@ def read_frame(frame: Any, wanted: Wanted) -> Sheet:
         cells = [x.to_numpy() if x.dtype.is_numeric() else x.to_list() for x in frame]
     else:
         kind = type(frame).__name__
-        raise InputError(f"it must be a path, or a data frame of pandas or Polars, not {kind}.")
+        raise InputError(
+            f"it must be a path, or a data frame of pandas or Polars, not {kind}. "
+            "For an array, call markov_chain or MDP."
+        )
     sheet = Sheet(
         list(map(as_text, titles)),
         list(map(Column.of, cells)),
@@ -79,6 +89,13 @@ def _index_is_data(frame: Any, wanted: Wanted) -> bool:
     from the titles.
     """
     titles, index = list(map(as_text, frame.columns)), frame.index
+    if (
+        index.nlevels > 1
+        and not any(index.names)
+        and wanted.required == LOG.required
+        and len(titles) == 1
+    ):
+        raise InputError('the levels of its index have no names. Name them "id" and "time".')
     if not wanted.missing(titles) or any(index.names) or wanted.required == LOG.required:
         return any(name is not None and name not in frame.columns for name in index.names)
     is_default = index.dtype.kind == "i" and np.array_equal(index, range(len(index)))
@@ -88,4 +105,6 @@ def _index_is_data(frame: Any, wanted: Wanted) -> bool:
 def _cells_of(series: Any) -> Any:
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "fiu":
         return series.to_numpy()
+    if series.dtype.kind == "m":
+        return np.asarray(series) / np.timedelta64(1, "s")
     return np.where(series.isna(), None, series.astype(object))

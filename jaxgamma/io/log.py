@@ -6,9 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgamma.errors import InputError
-from jaxgamma.io.reader import Columns, Transitions, actions_in, in_order_of_appearance
+from jaxgamma.io.reader import (
+    Columns,
+    Transitions,
+    actions_in,
+    in_order_of_appearance,
+    with_truth_as_numbers,
+)
 from jaxgamma.io.sheet import Column, Sheet, Wanted, lacking, spelling_of
-from jaxgamma.io.times import Clock, are_dates, read_dates
+from jaxgamma.io.times import Clock, are_dates, read_dates, spelt_out
 from jaxgamma.text import counted
 
 _MISSING = "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null"
@@ -24,6 +30,8 @@ class _Steps(NamedTuple):
 
 def read_log(sheet: Sheet, wanted: Wanted, interval: Any) -> Transitions:
     """With a column next_state, each row is a step. Otherwise a step joins two rows of one id."""
+    if not Wanted().missing(sheet.titles):
+        raise InputError("this is a table of probabilities, counts or rates. Read it with load.")
     table = Columns(sheet, wanted)
     last = "next_state" if "next_state" in table.columns else "state"
     is_known = {name: ~_is_missing(table.columns[name], sheet) for name in ("state", last)}
@@ -43,7 +51,9 @@ def read_log(sheet: Sheet, wanted: Wanted, interval: Any) -> Transitions:
     _refuse_lookalikes(table, states, np.r_[state, following, visited], np.r_[before, after, seen])
     actions, action = actions_in(table, before, len(before))
     pair = np.unique(state * (action.max() + 1) + action, return_inverse=True)[1]
-    numbers = table.numbers(table.columns.keys() & {"reward"}, before)
+    if "terminated" in table.columns:
+        table.columns["terminated"] = with_truth_as_numbers(table.columns["terminated"])
+    numbers = table.numbers(sorted(table.columns.keys() & {"reward", "terminated"}), before)
     numbers["probability"] = 1 / np.bincount(pair)[pair]
 
     def fault(step: int, text: str) -> InputError:
@@ -106,7 +116,12 @@ def _consecutive(table: Columns, wanted: Wanted, interval: Any) -> _Steps:
         goes_on = (
             np.diff(table.sheet.lines) == 1 if "id" in absent else np.diff(visitor[order]) == 0
         )
-        return _Steps(order[:-1][goes_on], order[1:][goes_on], [])
+        gaps = _of_rows(
+            table,
+            np.r_[False, ~goes_on] & ("id" in absent),
+            "an empty row before it, which breaks the sequence",
+        )
+        return _Steps(order[:-1][goes_on], order[1:][goes_on], gaps)
     return _in_time(table, visitor, interval)
 
 
@@ -177,6 +192,7 @@ def _clocks(table: Columns) -> list[Clock]:
         return table.fault(int(np.argmax(column.codes == code)), text)
 
     texts = [] if column.is_numeric and column.distinct.dtype.kind == "f" else column.texts()
+    texts = spelt_out(texts)
     if "" in texts:
         raise fault(texts.index(""), f"time {table.sheet.empty}")
     if texts and all(re.fullmatch(r"[+-]?[0-9]+", text) for text in texts):

@@ -30,13 +30,20 @@ from jaxgamma.io.sheet import (
 from jaxgamma.model.markov import MOST_SLACK, TRANSPOSED, is_transposed
 
 _LISTED = 8
+_FROM_ALONG_THE_TOP = (
+    "its titles say that each column is a current state. Each row must be one. Transpose it."
+)
+_TOTALS = "total", "totals", "grandtotal", "sum", "all"
 
 
 def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
     """A row for each state, and a column for each next state. An empty cell or a dash is 0."""
     filled = ~np.all([x.holds("") for x in sheet.columns[1:]], 0)
     sheet = sheet.only(filled)  # A row with a name alone is a note, or a state that has no row.
+    if values in ("counts", "rates") and re.fullmatch(r"(?i)to\W+from", sheet.titles[0]):
+        raise InputError(_FROM_ALONG_THE_TOP)  # No sums can show which way these go.
     sheet = _with_plain_names(_with_names(sheet, values) if sheet.is_bare else sheet)
+    sheet, of_totals = _without_totals(sheet)
     table = Columns(sheet._replace(titles=["state"]), Wanted(("state",), ()))
     if dates := [title for title in sheet.titles[1:] if type(title) is Date]:
         raise InputError(f"the title {dates[0]} has become a date. Format the header as text.")
@@ -46,7 +53,8 @@ def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
         if not x.holds("").all() or title
     ]
     side = table.names("state")
-    cells, columns, mark, notices = _cells_of(table, columns, set(side[0]))
+    cells, columns, mark, notices = _cells_of(table, columns, set(side[0]), values)
+    notices += of_totals
     titles = [title for title, _ in columns]
     states, (row_state, column_state) = in_order_of_appearance(
         side, (titles, np.arange(len(titles)))
@@ -99,6 +107,15 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
             raise InputError(f"the matrix has {size + 1} rows of numbers, but {size} columns.")
         side = Column.of([re.sub(r"(?i)^to[\s:_]+", "from ", x) for x in names])
         return sheet._replace(titles=["", *names], columns=[side, *sheet.columns])
+    if (
+        not top[0]
+        and len(top) == size + 1
+        and not all(map(looks_like_a_number, filter(None, top + down_the_side)))
+    ):
+        raise InputError(
+            f"the names along the top, such as {top[1]!r}, are not those down the side, such as "
+            f"{down_the_side[0]!r}. Make them the same, or remove one of the two."
+        )
     is_corner = len(top) > 2 and top[1:] == down_the_side and len(set(top[1:])) == size
     if is_corner and values is None and not set(top) <= {"0", "1"}:
         return sheet  # The corner holds a number, and so do the names.
@@ -122,10 +139,38 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
     )
 
 
+def _without_totals(sheet: Sheet) -> tuple[Sheet, list[str]]:
+    """Without a last row that holds the sum of each column, as a pivot table has."""
+    name, body = (
+        sheet.columns[0].text(len(sheet.lines) - 1),
+        list(map(with_zeros, sheet.columns[1:])),
+    )
+    if len(sheet.lines) < 3 or spelling_of(name) not in _TOTALS:
+        return sheet, []
+    table = Columns(sheet._replace(titles=["state"]), Wanted(("state",), ()))
+    mark = decimal_mark_of(body)
+    cells = np.stack(
+        [values_in("the cell", x, mark, table.fault, sheet.empty, True) for x in body], 1
+    )
+    has_column = name == sheet.titles[-1] and np.allclose(cells[:, :-1].sum(1), cells[:, -1])
+    if not np.allclose(cells[:-1].sum(0), cells[-1]):
+        return sheet, []
+    kept = slice(-1 if has_column else None)
+    sheet = sheet._replace(titles=sheet.titles[kept], columns=sheet.columns[kept])
+    return sheet.only(sheet.lines != sheet.lines[-1]), [f"ignored the totals {name!r}."]
+
+
 def _with_plain_names(sheet: Sheet) -> Sheet:
     """Without "From" and "To". A title that differs from a row's name only in case is that name."""
     side, titles = sheet.columns[0], sheet.titles[1:]
     names = side.texts()
+    if all(
+        without_direction(x, word) != x
+        for word, xs in (("to", names), ("from", titles))
+        for x in xs
+        if x
+    ):
+        raise InputError(_FROM_ALONG_THE_TOP)
     if not set(names) & set(titles):
         if all(without_direction(x, "from") != x for x in names if x):
             names = [without_direction(x, "from") for x in names]
@@ -139,7 +184,7 @@ def _with_plain_names(sheet: Sheet) -> Sheet:
 
 
 def _cells_of(
-    table: Columns, columns: list[tuple[str, Column]], row_names: set[str]
+    table: Columns, columns: list[tuple[str, Column]], row_names: set[str], values: str | None
 ) -> tuple[np.ndarray, list[tuple[str, Column]], str | None, list[str]]:
     """A matrix's numbers, columns, decimal mark and notices. Totals and remarks are left out."""
     notices = []
@@ -158,7 +203,8 @@ def _cells_of(
     cells, last = np.stack(list(each), 1), columns[-1][0]
     sums = np.stack([cells[:, :-1].sum(1), cells[:, -1]])
     is_total = any((np.abs(sums / whole - 1) <= MOST_SLACK).all() for whole in (1, 100))
-    is_total |= spelling_of(last) in ("total", "sum", "all") and np.allclose(*sums)  # Of counts.
+    is_total &= values in (None, "probabilities")
+    is_total |= spelling_of(last) in _TOTALS and np.allclose(*sums)  # Of counts.
     if last not in row_names and is_total:
         notices.append(f"ignored the column of totals {last!r}.")
         return cells[:, :-1], columns[:-1], mark, notices

@@ -242,7 +242,7 @@ def read_table(
             states, actions, state, action, following, rates, table.fault, table.notices()
         )
     if "terminated" in table.columns:
-        table.columns["terminated"] = _with_truth_as_numbers(table.columns["terminated"])
+        table.columns["terminated"] = with_truth_as_numbers(table.columns["terminated"])
     numbers = table.numbers(name for name in (*names, "terminated") if name in table.columns)
     for row in np.flatnonzero(numbers.get("terminated", 0) > 1)[:1]:
         raise table.fault(row, "terminated must be true, false or a probability")
@@ -267,7 +267,7 @@ def read_table(
     )
 
 
-def _with_truth_as_numbers(column: Column) -> Column:
+def with_truth_as_numbers(column: Column) -> Column:
     """An empty cell is false."""
     if column.is_numeric:
         return with_zeros(column)

@@ -70,6 +70,8 @@ def _steps(path: Trajectory, mdp: MDP | None) -> dict[str, Any]:
     running = fields.pop("running")
     columns: dict[str, Any] = dict(zip(("id", "time"), np.nonzero(running), strict=True))
     columns |= {name: x[running] for name, x in fields.items()}
+    if (ends := columns["discount"] == 0).any():
+        columns["terminated"] = ends
     for name in ("state", "action", "next_state") if mdp else ():
         assert mdp is not None
         names, count = (

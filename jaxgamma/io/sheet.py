@@ -205,7 +205,7 @@ class Wanted(NamedTuple):
         return [name for name in self.required if name not in found]
 
 
-LOG = Wanted(("state",), ("id", "time", "next_state", "action", "reward"))
+LOG = Wanted(("state",), ("id", "time", "next_state", "action", "reward", "terminated"))
 
 Rows = list[tuple[str, list[str]]]
 """The top rows of a file or a sheet, each with its place."""
@@ -251,7 +251,9 @@ def find_header(readings: Sequence[Rows], wanted: Wanted) -> Header:
             for reading, lines in enumerate(readings):
                 if found := find([cells for _, cells in lines]):
                     return found._replace(reading=reading)
-    raise InputError(f"{place or 'it is empty'}: {lacking(wanted.missing(cells), cells, wanted)}")
+    absent = wanted.missing(cells)
+    advice = " A log of visits has the columns id, time and state instead." * (len(absent) > 1)
+    raise InputError(f"{place or 'it is empty'}: {lacking(absent, cells, wanted)}{advice}")
 
 
 def lacking(names: list[str], titles: list[str], wanted: Wanted) -> str:
@@ -303,7 +305,7 @@ def _find_matrix(rows: list[list[str]]) -> Header | None:
             if all(map(looks_like_a_number, filter(None, cells[side:]))) and cells[side]:
                 continue  # Only the shape can say whether these are names.
             names = {spelling_of(without_direction(x)) for x in cells[side + 1 :] if x}
-            first = list(filter(None, below[0][side + 1 :]))
+            first = [x for x in below[0][side + 1 :] if x not in ("", "-")]
             has_numbers = 2 * sum(any(map(str.isdigit, x)) for x in first) > len(first)
             down_the_side = {spelling_of(without_direction(x[side])) for x in below if x[side:]}
             if len(names) > 1 and has_numbers and names & down_the_side:

@@ -59,6 +59,28 @@ class Clock(NamedTuple):
         return f'"{gap / units[unit]:.10g} {unit}{"s" * int(gap != units[unit])}"'
 
 
+def spelt_out(texts: list[str]) -> list[str]:
+    """Dates that look like numbers, such as 20240131, as dates. Those in doubt are refused."""
+
+    def all_are(pattern: str) -> bool:
+        return bool(texts) and all(re.fullmatch(pattern, x) for x in texts)
+
+    year, month, day = r"(19|20)\d\d", "(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])"
+    if all_are(f"{year}{month}{day}") or all_are(f"{year}{month}"):
+        return [f"{x[:4]}-{x[4:6]}-{x[6:] or '01'}" for x in texts]
+    parts = {x.partition(".")[2] for x in texts}
+    if (
+        (all_are(rf"{year}\.([1-9]|1[0-2])") and "10" in parts and min(map(len, parts)) == 1)
+        or (all_are(rf"{day}\.{month}") and len(parts) > 1 and min(texts) < "1")
+        or all_are(f"({day}{month}|{month}{day}){year}")
+    ):
+        raise InputError(
+            f"times such as {texts[0]} could be numbers or dates, in another order. For dates, "
+            "write them as in 2024-03-31."
+        )
+    return texts
+
+
 def are_dates(texts: list[str]) -> bool:
     """A time is never a fraction, so a slash makes it a date."""
     is_date = re.compile(r"/|\d[-.]\d\d?[-.]|\d:|[A-Za-z]{2}|\d{4}-?[QW]|Q\d|^\d{4}-\d").search

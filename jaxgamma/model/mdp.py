@@ -16,6 +16,7 @@ from jaxgamma.model.labels import check_names, has_labels
 from jaxgamma.model.replacement import (
     UNKNOWN,
     carry_over,
+    closed_where,
     discount_if_going_on,
     originals_of,
     rederived,
@@ -25,7 +26,14 @@ from jaxgamma.model.transitions import form_of
 from jaxgamma.model.validation import check_arguments, explain, normalise
 from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.batch_axes import indexer
-from jaxgamma.runtime.placement import cast, is_cheap_to_read, snapshot, to_device, to_host
+from jaxgamma.runtime.placement import (
+    broadcast,
+    cast,
+    is_cheap_to_read,
+    snapshot,
+    to_device,
+    to_host,
+)
 from jaxgamma.text import html_table
 
 _ARGUMENTS = ("transition", "reward", "discount", "available", "ends")
@@ -149,6 +157,7 @@ class MDP:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """An array that the instances share along one of these axes has the length 1 there."""
+        # The constructor gives `terminal` the axes of all its arguments.
         own, whole = self.reward.shape[:-2], self.terminal.shape[:-1]
         return own if own == whole else np.broadcast_shapes(own, whole)
 
@@ -171,11 +180,11 @@ class MDP:
                 "The steps that ended the episode have no discount. Give discount too."
             )
         new = self._rebuilt(self._without_labels(fields))
-        if "reward" in fields and not fields.keys() >= {"transition", "discount"}:
+        repaid = "reward" in fields or ("transition" in fields and "reward" in self._originals)
+        if repaid and not fields.keys() >= {"transition", "reward", "discount"}:
             new = _invalid_like(self, new)
         if self._timing is None or new.reward.shape[-2:] != self.reward.shape[-2:]:
             return new
-        repaid = "reward" in fields or ("transition" in fields and "reward" in self._originals)
         return timed(new, self._timing, repaid)
 
     def _without_labels(self, fields: dict[str, Any]) -> dict[str, Any]:
@@ -205,6 +214,8 @@ class MDP:
                 return new
             return remembering(new, jnp.where(old == UNKNOWN, UNKNOWN, now))
         originals = {name: x for name, x in self._originals.items() if name not in fields}
+        if "reward" in originals and "available" in fields:
+            originals["reward"] = closed_where(~new.available, originals["reward"], new)
         return unchecked(new, _originals=new._originals | originals)
 
     def __len__(self) -> int:
@@ -287,4 +298,6 @@ def timed(mdp: MDP, timing: Timing, repaid: bool = False) -> MDP:
         pairs = form_of(mdp.transition).checked_shape()[:-1]
         timing = Timing(*(x.astype(reward.dtype) + xp.zeros(pairs, reward.dtype) for x in timing))
         timing = timing.paying(reward) if repaid else timing
+    batch = np.broadcast_shapes(mdp.batch_shape, *(x.shape[:-2] for x in timing))
+    mdp = unchecked(mdp, terminal=broadcast(mdp.terminal, (*batch, mdp.n_states)))
     return unchecked(mdp, _timing=to_device(timing, like=mdp) if concrete else timing)

@@ -21,7 +21,7 @@ UNKNOWN = np.inf
 
 
 class Model(Protocol):
-    """What these functions read of the `MDP` that is being replaced."""
+    """What the files that `mdp.py` imports may read of an `MDP`."""
 
     @property
     def transition(self) -> Any: ...
@@ -60,6 +60,15 @@ def originals_of(given: Arguments, **arguments: Any) -> dict[str, Array]:
                 (*batch, *shape), given.reward.dtype
             )
     return originals
+
+
+def closed_where(unavailable: Array, reward: Array, mdp: Model) -> Array:
+    """A reward by next state, with a −inf that keeps those actions closed later on."""
+    rows = form_of(mdp.transition).rows
+    assert rows is not None
+    if reward.shape[-3:] != rows.probability.shape[-3:]:  # It goes by tomorrow's state alone.
+        return reward
+    return jnp.where(rows.spread(unavailable), -jnp.inf, reward)
 
 
 def discount_if_going_on(mdp: Model) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.mdp import MDP, require_model, unchecked
+from jaxgamma.model.replacement import closed_where
 from jaxgamma.model.transitions import form_of
 from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.placement import is_cheap_to_read, to_device, to_host
@@ -30,7 +31,7 @@ def stack(models: Iterable[MDP]) -> MDP:
             if own != first:
                 raise InputError(f"models[{number}] has {what} {own}, but models[0] has {first}.")
     with host(concrete := is_cheap_to_read(models)):
-        alike = _stored_alike([_expanded(x) for x in (to_host(models) if concrete else models)])
+        alike = _stored_alike([expanded(x) for x in (to_host(models) if concrete else models)])
         if len(set(map(jax.tree.structure, alike))) > 1:
             raise InputError("These models store their transitions or rewards in different ways.")
         stacked = jax.tree.map(lambda *x: xp.stack(x), *alike)
@@ -49,7 +50,8 @@ def _traits(mdp: MDP) -> tuple[object, ...]:
     return shape, mdp.states, mdp.actions, kind, time
 
 
-def _expanded(mdp: MDP) -> MDP:
+def expanded(mdp: MDP) -> MDP:
+    """With a copy for each instance of whatever they share."""
     batch = mdp.batch_shape
     return jax.tree.map(lambda x: xp.broadcast_to(x, batch + x.shape[len(batch) :]), mdp)
 
@@ -70,7 +72,9 @@ def _stored_alike(models: list[MDP]) -> list[MDP]:
                 for x in models
             ]
     if any("reward" in x._originals for x in models):
-        by_step = [widened(x, "reward", x.reward.ndim + 1) for x in models]
+        by_step = [
+            closed_where(~x.available, widened(x, "reward", x.reward.ndim + 1), x) for x in models
+        ]
         pairs = zip(models, by_step, strict=True)
         models = [unchecked(x, _originals={"reward": r} | x._originals) for x, r in pairs]
     return models

@@ -98,7 +98,7 @@ def _program(
     options: Any,
     shapes: Any,
 ) -> Callable[..., T]:
-    """For one instance's `shapes`. Its first argument is the number of tiles on each device."""
+    """Its first argument counts the tiles on each device. `shapes` is only a key for `kept`."""
 
     def on_device(tiles: jax.Array, *leaves: Any) -> T:
         return map_tiles(functools.partial(_run_tile, one, tree), leaves, width, PLAIN, tiles[0])

@@ -95,7 +95,7 @@ def dispatch(
         stays_on_device = False
     arrays, rank = args if stays_on_device else to_host(args), max(ranks)
     if rank == 0 and route.place is Place.NUMPY:
-        with _in_numpy(arrays):
+        with _on_host(arrays):
             return to_device(one(*arrays), like=args)
     leaves, tree = jax.tree.flatten(_with_one_rank(arrays, ranks))
     leaves, restored = with_two_axes(leaves, rank)
@@ -173,7 +173,7 @@ class _PlainCall:
         def instance(i: int) -> Any:
             return self.tree.unflatten([x[i % len(x), ...] for x in rows])
 
-        with _in_numpy(instance(0)):
+        with _on_host(instance(0)):
             each = [self.one(*instance(i)) for i in range(count_of(rows))]
         return jax.tree.map(lambda *x: np.stack(x), *each)
 
@@ -206,7 +206,7 @@ def _with_test(one: Callable[..., T], test: Any) -> Callable[..., tuple[T, Any]]
 
 
 @contextlib.contextmanager
-def _in_numpy(instance: Any) -> Iterator[None]:
+def _on_host(instance: Any) -> Iterator[None]:
     """Switch to NumPy. BLAS gets every core if the instance is large and dense."""
     dense = any(
         x.size >= LARGE and x.shape[-1] == len(x) and x.ndim == 3 for x in jax.tree.leaves(instance)

@@ -8,6 +8,7 @@ path is entered once a tile instead of once an instance.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -93,14 +94,12 @@ class Launch:
         """The results for all the instances that one device has. This chooses the method."""
         count, kernel, n_states = count_of(rows), self.kernel, self.sizes[0]
         method = self.forced.method(platform)
-        fast = dataclasses.replace(method, fast=True, shared=True)
-        if not (kernel.shared and self._shares_transitions(fast, rows)):
-            fast = dataclasses.replace(fast, shared=False)
-        fast_kernel = kernel.shared if fast.shared else kernel.fast
-        call = self._describe(method, rows)._replace(has_fast_kernel=fast_kernel is not None)
+        fast_method = dataclasses.replace(method, fast=True, shared=True)
+        if not (kernel.shared and self._shares_transitions(fast_method, rows)):
+            fast_method = dataclasses.replace(fast_method, shared=False)
+        fast = kernel.shared if fast_method.shared else kernel.fast
+        call = self._describe(method, rows, fast)
         route = choose_route(call, self.forced.route)
-        if fast_kernel and fast_kernel.suits_one_model and count == 1 and not self.forced.route:
-            route = route._replace(fast=call.storage == Storage.DENSE and not method.on_gpu)
         width = method.tile_width(n_states, call.entries)
         if route.place is Place.CALLBACK:
             width = 1 if route.fast else count
@@ -114,27 +113,27 @@ class Launch:
                 return lambda *tile: call_host(self.in_numpy, self.results(count_of(tile)), tile)
             return functools.partial(self._with_lanes, kernel.run, method)
 
-        if fast_kernel is None or not route.fast:
+        if fast is None or not route.fast:
             return map_tiles(general(method), rows, width, method)
-        fast_width = fast.tile_width(n_states, self._entries(fast, rows))
-        in_lanes = (
-            fast_kernel.takes_lanes and fast.has_lanes(n_states) and min(fast_width, count) > 1
-        )
-        run_tile = functools.partial(
-            self._with_lanes if in_lanes else self._without_lanes, fast_kernel.run, fast
-        )
-        if fast.shared:  # The tiles are wide, so they are made equal rather than overlapping.
-            fast_width = -(-count // -(-count // fast_width))
-        found = map_tiles(run_tile, rows, fast_width, fast)
+        found = self._quickly(fast, fast_method, rows)
         if route.place is Place.CHUNKS:  # A plain call hands on what is left of all its chunks.
             return found
         results = jax.tree.unflatten(jax.tree.structure(kernel.result), found)
-        gave_up = jax.vmap(fast_kernel.gave_up)(results)
+        gave_up = jax.vmap(fast.gave_up)(results)
         # Few instances are left, so their program is kept short and, on a GPU, their tile narrow.
         width = -(-min(width, count) // (4 if method.on_gpu else 1))
         return hand_on(
             general(dataclasses.replace(method, written_out=False)), rows, found, gave_up, width
         )
+
+    def _quickly(self, kernel: FastKernel, method: Method, rows: tuple[Array, ...]) -> list[Array]:
+        count, n_states = count_of(rows), self.sizes[0]
+        width = method.tile_width(n_states, _entries(self._example(method, rows)))
+        in_lanes = kernel.takes_lanes and method.has_lanes(n_states) and min(width, count) > 1
+        run = self._with_lanes if in_lanes or method.shared else self._without_lanes
+        if method.shared:  # These tiles are wide, so they are made equal rather than overlapping.
+            width = math.ceil(count / math.ceil(count / width))
+        return map_tiles(functools.partial(run, kernel.run, method), rows, width, method)
 
     def _prepare(self, method: Method, *leaves: Any) -> Any:
         return self.kernel.prepare(method, *self.tree.unflatten(leaves))
@@ -144,10 +143,8 @@ class Launch:
         one = (jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in rows)
         return jax.eval_shape(functools.partial(self._prepare, method), *one)
 
-    def _entries(self, method: Method, rows: tuple[Array, ...]) -> int:
-        return max(x.size for x in jax.tree.leaves(self._example(method, rows)))
-
     def _shares_transitions(self, method: Method, rows: tuple[Array, ...]) -> bool:
+        """Transitions `[S,A,S]` are the only array of an instance that has three axes."""
         if count_of(rows) == 1 or not any(len(x) == 1 and x.ndim > 3 for x in rows):
             return False
         if sum(x.ndim == 3 for x in jax.tree.leaves(self._example(method, rows))) != 1:
@@ -159,17 +156,19 @@ class Launch:
         return True
 
     def _prepare_shared(self, method: Method, *tile: Array) -> Any:
-        """Every array gains lanes, except the transitions, which are the only one with 3 axes."""
+        """Every array gains lanes, except the transitions."""
         lanes = jax.tree.map(lambda x: None if x.ndim == 3 else -1, self._example(method, tile))
         axes = [None if len(x) == 1 else 0 for x in tile]
         prepare = jax.vmap(functools.partial(self._prepare, method), axes, lanes)
         return prepare(*(x[0] if len(x) == 1 else x for x in tile))
 
-    def _describe(self, method: Method, rows: tuple[Array, ...]) -> Call:
+    def _describe(self, method: Method, rows: tuple[Array, ...], fast: FastKernel | None) -> Call:
         example = self._example(method, rows)
         return Call(
             count_of(rows),
-            entries=max(x.size for x in jax.tree.leaves(example)),
+            entries=_entries(example),
+            has_fast_kernel=fast is not None,
+            suits_one_model=fast is not None and fast.suits_one_model,
             traced=True,
             platform=method.platform,
             storage=stored_in(example).storage,
@@ -190,6 +189,10 @@ class Launch:
             return jax.tree.leaves(run(*mark_varying(self._prepare(method, *leaves), leaves)))
 
         return _for_each(one, tile)
+
+
+def _entries(instance: Any) -> int:
+    return max(x.size for x in jax.tree.leaves(instance))
 
 
 def _for_each(f: Callable[..., T], tile: tuple[Array, ...]) -> T:

@@ -1,7 +1,7 @@
 """The method: how a kernel is written out for its platform.
 
-It is chosen once for each call of a kernel, and is passed down with the kernel's matrices. It never
-changes what is computed.
+It is chosen once for each call of a kernel, and is passed down with the kernel's matrices. It
+changes how an answer is found, and never which answer is right.
 """
 
 import dataclasses
@@ -73,7 +73,7 @@ class Method:
         if self.shared:  # With two lanes for each state, one factorisation costs little.
             room = _GPU_TILE_ENTRIES if self.on_gpu else _CPU_TILE_ENTRIES // 2
             each = entries if self.eliminates(n_states) else entries // n_states
-            least = 1 if self.on_gpu else min(2 * n_states, 1024)
+            least = 4 if self.on_gpu else min(2 * n_states, 1024)
             return min(max(room // each, least), _MOST_GPU_LANES)
         if self.on_gpu:
             fitting = min(device_memory() // _GPU_BYTES_PER_ENTRY, _GPU_TILE_ENTRIES) // entries

@@ -63,6 +63,8 @@ class Call(NamedTuple):
     needs: Needs = Needs.NOTHING
     """What the general kernel requires. A fast kernel has no requirements."""
     has_fast_kernel: bool = False
+    suits_one_model: bool = False
+    """Whether the fast kernel is worth compiling for a single traced model."""
     steps: int = 1
     """The length of a recursion over time."""
     is_shared: bool = False
@@ -109,7 +111,8 @@ def choose_route(call: Call, wanted: Route | None = None) -> Route:
         if call.needs is Needs.NUMPY or (call.storage == Storage.SPARSE and call.can_call_back):
             return Route(Place.CALLBACK, fast)
         is_long = call.platform == "gpu" or call.count * call.entries >= _WORTH_A_FAST_KERNEL
-        return Route(Place.TRACED, fast and is_long and call.count > 1)
+        is_alone = call.count == 1 and call.suits_one_model and call.platform == "cpu"
+        return Route(Place.TRACED, fast and (is_alone or (is_long and call.count > 1)))
     if call.needs is Needs.JAX or call.count == 0 or _is_long_recursion(call):
         return Route(Place.TRACED)
     if call.needs is Needs.NUMPY and not fast:

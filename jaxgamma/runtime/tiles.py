@@ -29,7 +29,7 @@ def map_tiles(
 ) -> T:
     """`run_tile(*rows)`, `width` instances at a time. If `tiles` is given, only so many are run.
 
-    The last tile overlaps the one before, so it needs no padding.
+    The last tile needs no padding, because a slice that runs past the end is moved back.
     """
     if (count := count_of(rows)) <= width:
         return run_tile(*rows)

@@ -8,7 +8,7 @@ import pytest
 import jaxgamma as jg
 from jaxgamma.cli.options import VerifyOptions
 from jaxgamma.cli.report import write_table
-from jaxgamma.cli.verify import choose_jobs
+from jaxgamma.cli.verify import _model_job, choose_jobs
 from jaxgamma.io.archive import read_archive
 from jaxgamma.verification.claims.check import Verdict
 from jaxgamma.verification.run.violations import recheck, save_violations
@@ -142,14 +142,20 @@ paper._theorems_6_and_7 = looser
 
 
 @pytest.mark.slow
-def test_a_checkpoint_with_fingerprints_resumes_with_every_count(command, tmp_path):
-    stored = (Path(__file__).parents[1] / "stored/checkpoint-0.2.0.json").read_text()
+@pytest.mark.parametrize("release", [pytest.param("0.2.0", marks=pytest.mark.exhaustive), "0.3.0"])
+def test_a_checkpoint_with_fingerprints_resumes_with_every_count(release, command, tmp_path):
+    stored = (Path(__file__).parents[1] / f"stored/checkpoint-{release}.json").read_text()
     (tmp_path / "kept.json").write_text(stored)
     line = "verify", "--instances", "20000", "--states", "3", "--actions", "2", "--seed", "7"
     run = command(*line, "--json", "-", "--checkpoint", "kept.json")
     assert run.stderr.startswith("Resuming after 20,000 instances, from kept.json.\n")
     for name, tally in json.loads(stored)["counts"]["tallies"].items():
         assert json.loads(run.stdout)["claims"][name]["held"] == tally["held"]
+
+
+def test_a_batch_that_shares_its_transitions_can_be_verified():
+    job = _model_job("shared", jg.examples.cliff()[None].replace(discount=[0.5, 0.6]))
+    assert job.given.transition.shape == (2, 3, 2, 3)
 
 
 def test_only_the_bare_command_runs_both_populations():

@@ -88,6 +88,8 @@ def test_states_that_are_numbers():
         (",a,b\na,0.5,0.5\nb,x1,1\n", "line 3 .*in column 'a', the cell 'x1' is not a number"),
         (",a,b\na,0.5,0.5\na,0,1\n", "'a' has 2 rows"),
         ("x,a,b\na,.90,.11\nb,.10,.89\n", "Transpose"),
+        (",From a,From b\nTo a,0.5,0.5\nTo b,0.5,0.5\n", "Transpose"),
+        (",V1,V2\n1,0.9,0.1\n2,0.3,0.7\n", "'V1', are not those down the side"),
         (",a,b\na,-1,3\nb,1,-3\n", "state='a'.*transpose"),
         (",a,b\na,1.5,-0.5\nb,0,1\n", "line 2 .*'-0.5' is negative"),
         ("0.9,0.1\n0.2,0.8\n0.5,0.5\n", "3 rows of numbers, but 2 columns"),
@@ -143,6 +145,9 @@ def test_a_log_with_actions_and_rewards():
         ("1,1,a\n2,1,a\n1,1.0,b\n", "line 4 .*line 2 has the same id"),
         ("1,03/04/2024,a\n1,04/03/2024,b\n", "in doubt"),
         ("1,13/04/2024,a\n1,04/13/2024,b\n", "one order"),
+        ("1,2023.9,a\n1,2023.10,b\n", "numbers or dates"),
+        ("1,31.01,a\n1,01.02,b\n", "numbers or dates"),
+        ("1,31012024,a\n1,01022024,b\n", "numbers or dates"),
         ("1,Dec 30,a\n1,Jan 2,b\n", "line 2 .*with its year"),
         ("1,1/2,a\n1,1/3,b\n", "line 2 .*with its year"),
         ("1,1,a\n1,2,b\n1,3,a\n1,6,b\n1,7,a\n", "line 5 .*interval=1 "),
@@ -183,6 +188,8 @@ def test_a_row_with_no_column_is_noticed(tmp_path):
         "11.2023 12.2023 01.2024",
         "2023/10 2023/11 2023/12",
         "2021/22 2022/23 2023/24",
+        "20240130 20240131 20240201",
+        "202311 202312 202401",
         "2023Q3 2023Q4 2024Q1",
         "2023/12/30 2024/01/06 2024/01/13",
         "30.12.2023 06.01.2024 13.01.2024",
@@ -248,6 +255,8 @@ def test_matrices_with_numbers_for_names_or_with_equal_rows():
         ("from,to,rate\nup,down,1\ndown,up,3\n", {}, 0.75),
         (",up,down\nup,0,1\ndown,3,0\n", {"values": "rates"}, 0.75),
         (",a,b\na,18,2\nb,3,7\n", {"values": "counts"}, 0.75),
+        (",a,b,All\na,18,2,20\nb,3,7,10\nAll,21,9,30\n", {"values": "counts"}, 0.75),
+        (",up,down\nup,-,1\ndown,3,-\n", {"values": "rates"}, 0.75),
         ("from,to,count\na,a,18\na,b,2\nb,a,3\nb,b,7\n", {}, 0.75),
         (
             "x,y,n\na,b,4\nb,a,1\n",
@@ -275,12 +284,17 @@ def test_a_missing_state_breaks_the_sequence(missing):
         assert jg.from_log(saved(text)).transition[:, 0].tolist() == [[0, 1], [1, 0]]
 
 
-@pytest.mark.filterwarnings("ignore:.*missing state")
+@pytest.mark.filterwarnings("ignore:.*(missing state|empty row)")
 @pytest.mark.parametrize(
     "source",
     [
         lambda: ["NA", "b", None, "b", "NA"],
         lambda: pd.Series(["NA", "b", np.nan, "b", "NA"]),
+        lambda: pd.Series(
+            list("aabb"),
+            pd.MultiIndex.from_arrays([[1, 2, 1, 2], [1, 2, 2, 1]], names=["id", "time"]),
+        ),
+        lambda: pd.Series(list("aab"), pd.to_datetime(["2024-01-03", "2024-01-01", "2024-01-02"])),
         lambda: [["NA", "b"], np.array(["b", "NA"])],
         lambda: pd.DataFrame({"state": ["NA", "b"], "next_state": ["b", "NA"]}),
         lambda: saved("state\na\nb\n\nb\na\n"),

@@ -90,3 +90,14 @@ def test_verify_runs_what_a_claim_and_a_sampler_say_now():
     for level, limits in (1.0, np.r_[0, 2.0]), (1.0, np.r_[0, 0.5]), (0.1, np.r_[0, 0.5]):  # noqa: B007
         verdicts.append(jg.verify(claim, instances=9, n_states=1, n_actions=1, models=sample).ok)
     assert verdicts == [True, False, True]
+
+
+def test_new_transitions_reopen_no_closed_action_and_revive_no_invalid_model():
+    rng, mask = np.random.default_rng(0), np.array([[True, False], [True, True]])
+    moves, paid = rng.dirichlet([1, 1], (2, 2)), rng.normal(size=(2, 2, 2))
+    mdp = jg.MDP(moves, paid, 0.9)
+    assert (mdp.replace(available=mask).replace(transition=moves).available == mask).all()
+    both = jg.stack([mdp, jg.MDP(moves, paid[..., 0], 0.9, mask)])
+    assert (both.replace(transition=moves[None]).available[1] == mask).all()
+    bad = jax.jit(lambda gamma: jg.MDP(moves, paid, gamma))(-0.5)
+    assert jg.solve(bad.replace(transition=moves)).status == jg.Status.INVALID

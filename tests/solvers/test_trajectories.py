@@ -45,6 +45,12 @@ def test_a_restart_draws_the_start_again_and_a_log_gives_the_model_back():
     assert dict(zip(again.states, jg.evaluate(again).tolist(), strict=True))["r0c0"] == 0.5
 
 
+def test_a_log_keeps_the_ends_of_episodes():
+    mdp = jg.MDP([[[0, 1]], [[1, 0]]], 1, 0.9, ends=[False, True])
+    log = jg.to_frame(mdp, jg.rollout(KEY, mdp, None, 0, 6, restart=True)).drop(columns="discount")
+    assert_allclose(jg.evaluate(jg.from_log(log, discount=0.9)), [1.9, 1])
+
+
 def test_an_unavailable_action_gives_nan_and_simulate_gives_the_same_path():
     cliff = jg.examples.cliff()
     path = jax.jit(jg.rollout, static_argnums=4)(KEY, cliff, np.array([1, 1, 1]), 2, 4)

@@ -262,7 +262,8 @@ def try_wrong_variants(parts: Sequence[Part], seed: int) -> dict[str, bool]:
     Some cannot be wrong on the run's own models: with one action, say, every policy is optimal.
     """
     own = parts[0].streams[0]
-    if own.population == EITHER_SIDE:  # The hard models share its program, but are all admissible.
+    # The hard population compares equal, as it shares the program. But its models all converge.
+    if own.population == EITHER_SIDE:
         own = dataclasses.replace(own, population=EITHER_SIDE)
     claims = tuple(item for item in own.claims if isinstance(item[1], SuiteClaim))
     small = Stream(claims, EITHER_SIDE, *_SIZE, is_short=True).with_tiles()

@@ -297,17 +297,14 @@ def examine_share(stream: Stream) -> Callable[..., Any]:
             args = (indices[0] % families).astype(jnp.int32), given, key, choices
             return for_each(lambda index: examine(index, *args), indices, stream.method)
 
-        # A tile holds one family. On a CPU, those that lie wholly past the end are left out.
-        indices = jnp.arange(stream.share).reshape(-1, stream.width, families).swapaxes(1, 2)
+        indices = start[0] + stream.places(stream.share)  # A tile holds one family.
         if stream.method.on_gpu:  # Each launch and each wait then serves all the tiles.
-            everyone = start[0] + indices.ravel()
-            args = everyone, (everyone % families).astype(jnp.int32), given, key, choices
+            args = indices, (indices % families).astype(jnp.int32), given, key, choices
             return jax.vmap(examine, (0, 0, None, None, None))(*args)
+        # Tiles that lie wholly past the end are left out.
         rows, rest = jnp.divmod(stop - start[0], families * stream.width)
         needed = jnp.clip(rows * families + jnp.minimum(rest, families), 0, stream.tiles)
-        return map_tiles(
-            examine_tile, [start[0] + indices.ravel()], stream.width, stream.method, needed
-        )
+        return map_tiles(examine_tile, [indices], stream.width, stream.method, needed)
 
     return share
 
