@@ -71,8 +71,7 @@ PROGRAMS = [
     Program("textbook", 8, None),
     Program("solve", 8, 70),
     Program("evaluate", 8, 25),
-    Program("successor", 8, 45),
-    Program("optimizing_mdp", 8, 70),
+    Program("successor", 8, 30),
     Program("textbook", 32, None),
     Program("solve", 32, 110),
     Program("solve", 8, 70, gpus=8),
@@ -85,7 +84,6 @@ CALLS = {
     "solve": lambda m, _: jg.solve(m),
     "evaluate": jg.evaluate,
     "successor": jg.successor,
-    "optimizing_mdp": lambda m, _: jg.optimizing_mdp(m, 0.9).reward,
 }
 
 

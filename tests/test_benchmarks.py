@@ -24,7 +24,7 @@ def test_a_row_is_checked_timed_and_written(tmp_path):
     assert (tmp_path / "results.png").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_rows_beyond_the_time_limit_are_listed(tmp_path):
     content = run_suite(tmp_path, "--minutes", "0.1")
     assert (content["results"], len(content["unfinished"])) == ([], 2)

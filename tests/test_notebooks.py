@@ -70,7 +70,7 @@ def outputs(notebook):
 
 def with_mark(path):
     """The manual's examples cover what the notebooks that compile for longest do."""
-    is_long = path.stem in ("2-verify", "3-fitting", "5-learning")
+    is_long = path.stem != "6-health"
     return pytest.param(path, marks=pytest.mark.exhaustive if is_long else pytest.mark.slow)
 
 

@@ -53,15 +53,15 @@ class Search:
     optimizer: Any
     works_in_units: bool = False
     """A user's optimiser has a learning rate, and so must see the parameters as they are."""
+    name_of_the_loss: str = "value_fn"
+    """The keyword under which the optimiser asks for the loss as a function."""
 
     def step(
         self, slopes: Any, state: Any, params: Any, loss: Array, loss_of: Callable[[Any], Array]
     ) -> tuple[Any, Any]:
         """The next update, and the optimiser's new state."""
-        # Line searches ask for the loss as `value_fn`, and Sophia asks for it as `obj_fn`.
-        return optax.with_extra_args_support(self.optimizer).update(
-            slopes, state, params, value=loss, grad=slopes, value_fn=loss_of, obj_fn=loss_of
-        )
+        known = {"value": loss, "grad": slopes, self.name_of_the_loss: loss_of}
+        return optax.with_extra_args_support(self.optimizer).update(slopes, state, params, **known)
 
     def accepts(self, step: Attempt) -> Bool[Array, ""]:
         """Whether to move to the trial point. Nearly any point with a finite loss will do.
@@ -118,13 +118,19 @@ def search_for(optimizer: Any, params: Any) -> Search:
             f"optimizer must be an Optax optimiser, such as optax.adam(1e-2), not {optimizer!r}."
         )
     state = jax.eval_shape(optimizer.init, params)
-    parts = jax.tree.leaves(state, lambda x: isinstance(x, optax.LookaheadState))
-    if any(isinstance(x, optax.LookaheadState) for x in parts):
+
+    def holds(kind: type) -> bool:
+        return any(
+            isinstance(x, kind) for x in jax.tree.leaves(state, lambda x: isinstance(x, kind))
+        )
+
+    if holds(optax.LookaheadState):
         raise InputError(
             "fit cannot use optax.lookahead, which keeps two copies of the parameters. "
             "Pass its inner optimiser instead."
         )
-    return Search(optimizer)
+    is_sophia = holds(optax.contrib.HutchinsonState)
+    return Search(optimizer, name_of_the_loss="obj_fn" if is_sophia else "value_fn")
 
 
 def typed_like(example: Any, tree: Any) -> Any:

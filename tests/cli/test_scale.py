@@ -41,6 +41,7 @@ def processes(launch):
     return start
 
 
+@pytest.mark.exhaustive
 def wait_for_progress(path, process, beyond=0):
     while process.poll() is None:
         if path.exists() and (done := json.loads(path.read_text())["counts"]["examined"]) > beyond:

@@ -75,7 +75,7 @@ def test_a_free_loop_that_does_better_is_pointed_out(command, tmp_path):
     assert "0 at state here. For that, use --criterion total" in run.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_trap_costs_only_the_states_that_cannot_avoid_it(command, tmp_path):
     rows = "a,risky,goal,0.9,-1,1", "a,risky,stuck,0.1,-1,1", "a,safe,goal,1,-3,1"
     rows += ("stuck,stay,stuck,1,-1,1",)
@@ -87,6 +87,7 @@ def test_a_trap_costs_only_the_states_that_cannot_avoid_it(command, tmp_path):
     assert answer["states"]["a"] == {"utility": -3, "action": "safe"}
 
 
+@pytest.mark.slow
 def test_a_step_limit_says_how_to_go_on(command, tmp_path):
     rows = [f"{s},stay,{s},1,1,0.999" for s in range(12)] + ["12,stay,12,1,2,0.999"]
     rows += [f"{s},go,{s + 1},1,0,0.999" for s in range(12)]

@@ -82,12 +82,25 @@ def test_a_violation_is_saved_with_all_that_reproduces_it(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--instances", "0"], "--instances"),
-        (["--instances", str(10**30)], "instances must be below"),
-        (["--states", "many"], "--states"),
         (["--sates", "3"], "--sates"),
         (["--states", "1000000"], "GiB"),
         (["clif\x1b[2J"], "clif\\x1b[2J is neither a file nor an example"),
+        (["--json", "nowhere/report.json"], "nowhere"),
+    ],
+)
+def test_bad_input_gets_one_line(command, arguments, cause):
+    run = command("verify", *arguments)
+    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (2, "", 1)
+    assert cause in run.stderr
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--instances", "0"], "--instances"),
+        (["--instances", str(10**30)], "instances must be below"),
+        (["--states", "many"], "--states"),
         (["cliff", "--states", "3"], "its own size"),
         (["--claim", "theorem-1"], "no claim theorem-1"),
         (["--claim", "theorem-2", "--exact", "1"], "none of them"),
@@ -98,13 +111,10 @@ def test_a_violation_is_saved_with_all_that_reproduces_it(tmp_path):
         (["cliff", "--models", "hard"], "cannot be used with"),
         (["--records", "rows.txt"], ".csv"),
         (["--rank", "1"], "go together"),
-        (["--json", "nowhere/report.json"], "nowhere"),
     ],
 )
-def test_bad_input_gets_one_line(command, arguments, cause):
-    run = command("verify", *arguments)
-    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (2, "", 1)
-    assert cause in run.stderr
+def test_each_other_bad_option_gets_one_line(command, arguments, cause):
+    test_bad_input_gets_one_line(command, arguments, cause)
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ def cliff_paths():
     return jg.Utilities([stay] + [down] * 4, values, prefix=prefix)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_cliff_is_fitted_exactly_by_a_varying_discount_and_by_no_constant_one():
     cliff, paths = jg.examples.cliff(), cliff_paths()
     model = jg.tabular(cliff.transition, available=cliff.available)
@@ -130,7 +130,7 @@ def test_evidence_that_cannot_identify_the_discount_warns(evidence, reason):
         jg.fit(jg.tabular(np.full((3, 2, 3), 1 / 3)), evidence)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_standard_errors_of_a_binomial_and_of_what_is_not_identified():
     model = jg.tabular(np.ones((1, 2, 1)), discount="constant")
     tosses = jg.Segments([[[0, 1]], [[0, 0]]], [[[0, 0]], [[0, 1]]], weights=[80, 20])
@@ -163,7 +163,7 @@ def test_a_discount_that_overshoots_to_zero_comes_back():
     assert_allclose(found, models.discount[104], atol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_saddle_is_left():
     alternating = jg.tabular(np.eye(2)[[[1, 1], [0, 0]]])
     policies = [[0, 1], [1, 0], [0, 0], [1, 1]]
@@ -188,7 +188,7 @@ def test_a_saddle_among_many_curved_directions_is_not_convergence():
     assert found.loss == pytest.approx(1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("discount", [1.0, 1.5])
 def test_a_likelihood_with_no_infinite_sum_has_no_edge(discount):
     model = jg.Parametric(0.5, lambda x: jg.markov_chain([[1]], 1, x))

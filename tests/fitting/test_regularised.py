@@ -27,7 +27,7 @@ def test_leaves_that_are_not_numbers_are_passed_on():
     assert_allclose(jg.standard_errors(COIN, TOSSES, found)["odds"], 0.25)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_penalised_fit_solves_its_own_equation_and_has_no_errors():
     found = jg.fit(COIN, TOSSES, penalty=lambda params: 5 * params["odds"] ** 2)
     odds = found.params["odds"]
@@ -40,7 +40,7 @@ def test_a_penalised_fit_solves_its_own_equation_and_has_no_errors():
     assert f"Log-likelihood: {-TOSSES.loss(found.mdp):.8g}" in text
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_minibatches_approach_the_estimate_and_validation_stops_on_the_way():
     rows = jg.Choices(np.zeros(100), np.arange(100) >= 20)
     options = {"optimizer": optax.sgd(2e-4), "batch_size": 20, "key": jax.random.key(0)}
@@ -108,7 +108,7 @@ def test_a_batch_of_logits_may_share_one_transition():
     np.testing.assert_allclose(jg.admissible_discount(transition, logits, log_weights), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_second_fit_has_its_own_names():
     def build(params):
         return jg.MDP(np.ones((1, 2, 1)), [[0, params["x"]]], 0.5, actions=params["names"])

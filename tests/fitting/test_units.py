@@ -55,7 +55,7 @@ def test_parameters_in_any_unit_and_their_standard_errors():
         assert_allclose(errors, np.sqrt([first, first + second]), rtol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_fit_that_has_not_converged_has_no_standard_errors():
     coin = jg.Parametric(0.0, lambda x: jg.MDP(np.ones((1, 2, 1)), [[0, x]], 0.5))
     tosses = jg.Choices([0, 0], [0, 1], weights=[20, 80])

@@ -59,7 +59,7 @@ USES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 def test_like_the_dense_twin(use):
     assert_allclose(*map(use, twins()), rtol=1e-12)

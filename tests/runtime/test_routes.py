@@ -116,7 +116,7 @@ def test_a_gpu_learns_in_blocks_what_a_cpu_learns():
     assert_allclose(found, jg.q_learning(key, cliff, [10, 200]), rtol=1e-13)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_long_run_of_models_that_a_shortcut_cannot_solve():
     slow, fast = (
         jg.random_mdp(jax.random.key(0), 64, 4, batch=(count,), family=family)

@@ -29,7 +29,7 @@ def drawn(size, seed=0):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("size", [7, 210])
 def test_every_form_agrees_with_numpy(form, size):
@@ -108,7 +108,7 @@ def test_a_gambler_ends_where_the_start_says(size):
     assert_allclose(slope(0.5), 1 / (size - 1))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_derivatives_of_a_stationary_share():
     def share(p):
         return jg.stationary(jg.markov_chain(jnp.array([[1 - p, p], [0.3, 0.7]])))[0]

@@ -16,7 +16,7 @@ def models(radius):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_errors_fall_toward_the_solvers_answers():
     mdp, policy = models(0.9), np.tile([0.3, 0.7], (4, 1))
     assert (mdp.discount > 1).mean() > 0.1

@@ -19,7 +19,7 @@ def best_policy(transition, reward, gamma):
     return policy
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("route", [jg.solve, jax.jit(jg.solve)], ids=["plain", "jit"])
 def test_float32_picks_no_more_wrong_policies_than_the_textbook(route):
     rng, gamma = np.random.default_rng(0), np.float32(0.9999)

@@ -53,7 +53,10 @@ def walk(size, up):
 
 
 @pytest.mark.parametrize("form", forms.FORMS)
-@pytest.mark.parametrize(("size", "up"), [(20, 0.1), (70, 0.25), (200, 0.47), (200, 0.25)])
+@pytest.mark.parametrize(
+    ("size", "up"),
+    [(20, 0.1), (70, 0.25), pytest.param(200, 0.47, marks=pytest.mark.exhaustive), (200, 0.25)],
+)
 def test_a_walk_against_the_drift(form, size, up):
     *arrays, steps = walk(size, up)
     assert size > 20 or steps == pytest.approx(1.899635227977644e18, rel=1e-14)

@@ -46,7 +46,7 @@ UNDEFINED_AT_HIGH = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("result", UNDEFINED_AT_HIGH.values(), ids=UNDEFINED_AT_HIGH)
 def test_the_gradient_of_nan_is_nan(result):
     slope = jax.jit(jax.value_and_grad(lambda g: result(jg.examples.slippery_cliff(g))))

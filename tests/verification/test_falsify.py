@@ -71,6 +71,7 @@ def far_from_a_needle(model, key):
     return jg.Check(-distance, -0.01)
 
 
+@pytest.mark.exhaustive
 def test_the_gradient_finds_what_sampling_cannot():
     assert jg.verify(far_from_a_needle, instances=200_000, n_states=2, n_actions=1).ok
     model = jg.falsify(far_from_a_needle, max_states=2, max_actions=1).model

@@ -62,7 +62,7 @@ def test_a_bad_record_is_refused_before_any_work(arguments, message):
         jg.verify(small, **{"instances": 10} | SIZE | arguments)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_linear_td_is_stable_only_with_the_right_weights():
     report = jg.verify("section-5.1", instances=5000, **SIZE)
     assert report.ok

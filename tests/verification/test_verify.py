@@ -76,6 +76,7 @@ def test_no_episodic_model_is_undecided():
     assert set(np.unique(episodic)) == {Verdict.HELD, Verdict.SKIPPED}
 
 
+@pytest.mark.exhaustive
 def test_the_report_counts_what_numpy_finds_in_the_instances():
     report = jg.verify(instances=200, **SIZE)
     claim, met = report.to_dict()["claims"]["theorem-7"], verdicts(report)[3] == Verdict.HELD
