@@ -28,11 +28,13 @@ def write_chart(results, title, path):
         for family, actions in dict.fromkeys((r["family"], r["actions"]) for r in rows):
             own = [r for r in rows if (r["family"], r["actions"]) == (family, actions)]
             points = sorted((r["states"], r["contenders"]["jaxgamma"]["ratio"]) for r in own)
-            (lines[f"{family}, {actions} actions"],) = ax.plot(*zip(*points, strict=True), "o-")
+            name = f"{family}, {actions} actions"
+            colour = lines[name].get_color() if name in lines else f"C{len(lines)}"
+            (lines[name],) = ax.plot(*zip(*points, strict=True), "o-", color=colour, markersize=3)
         sizes = sorted({r["states"] for r in rows})
         ax.axhline(1, color="0.5", linestyle="--")
         ax.set(title=task, xlabel="states", xscale="log")
-        ax.set_xticks(sizes, map(str, sizes), fontsize=7)
+        ax.set_xticks(sizes, map(str, sizes), fontsize=6)
         ax.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
     figure.axes[0].set(ylabel="speed (plain JAX = 1)", ylim=(0, None))
     figure.suptitle(title, fontsize=9)

@@ -61,13 +61,22 @@ def _plain_jax(one, row, arrays):
         return jax.lax.map(lambda x: one(*x), arrays, batch_size=piece if piece > 1 else None)
 
     share = in_pieces if jax.default_backend() == "cpu" else jax.vmap(one)
-    mesh, split = Mesh(jax.devices(), ("devices",)), PartitionSpec("devices")
-    on_all = jax.shard_map(share, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
-    spread = jax.device_put(arrays, NamedSharding(mesh, split))
     return {
         "plain JAX, vmap": functools.partial(jax.jit(jax.vmap(one)), *arrays),
-        "plain JAX, shard_map": functools.partial(jax.jit(on_all), *spread),
+        "plain JAX, shard_map": _on_all_devices(share, arrays),
     }
+
+
+def _on_all_devices(f, arrays):
+    mesh, split = Mesh(jax.devices(), ("devices",)), PartitionSpec("devices")
+    on_all = jax.shard_map(f, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+    return functools.partial(jax.jit(on_all), *jax.device_put(arrays, NamedSharding(mesh, split)))
+
+
+def _row_sums(transition):
+    """As a product, which reads memory faster than XLA's sums do."""
+    flat = transition.reshape(len(transition), -1)
+    return flat @ np.ones(flat.shape[1], flat.dtype)
 
 
 def contenders(row, full):
@@ -82,8 +91,7 @@ def contenders(row, full):
     calls["numpy"] = lambda: getattr(batched_numpy, row.task)(*on_host)
     calls["jaxgamma"] = functools.partial(OURS[row.task], mdp, policy)
     if row.task == "evaluate":  # No solver can be faster than this.
-        reading = _plain_jax(lambda x: x.sum(0).sum(0), row, arrays[:1])
-        calls["reading T"] = reading["plain JAX, shard_map"]
+        calls["reading T"] = _on_all_devices(_row_sums, arrays[:1])
     if full:
         calls["jaxgamma, jit"] = functools.partial(jax.jit(OURS[row.task]), mdp, policy)
         calls["jaxgamma, parallel"] = functools.partial(jg.parallel(OURS[row.task]), mdp, policy)

@@ -7,6 +7,7 @@ without.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 from jax import lax
@@ -103,9 +104,13 @@ def sweep(matrix: Any, b: Vector, terms: int | None = None) -> tuple[Vector, Boo
     return so_far + term + last / (1 - ratio), mixed
 
 
-def is_rounding(matrix: Any, paid: Vector, utility: Vector, residual: Vector) -> Bool[Array, "*B"]:
+def is_rounding(
+    matrix: Any, paid: Vector, utility: Vector, residual: Vector, rounds: Array
+) -> Bool[Array, "*B"]:
+    """A long row's own rounding can exceed the usual allowance, so late rounds allow more."""
     size = xp.abs(paid) + matrix.apply(xp.abs(utility))
-    return every(xp.abs(residual) <= _ROUNDING * xp.finfo(size.dtype).eps * size)
+    allowed = _ROUNDING * xp.clip(rounds - 3, 1, max(math.isqrt(len(size)) // 4, 1))
+    return every(xp.abs(residual) <= allowed.astype(size.dtype) * xp.finfo(size.dtype).eps * size)
 
 
 def rough_horizon(matrix: Any, wanted: Array, like: Vector) -> Vector:
@@ -132,7 +137,7 @@ def _by_sweeps(matrix: Any, wanted: Array, b: Vector) -> tuple[Vector, Vector]:
         change, mixed = sweep(matrix, old.residual)
         found = old.total + xp.where(old.running, change, 0)
         residual = b + matrix.apply(found) - found
-        exact = is_rounding(matrix, b, found, residual)
+        exact = is_rounding(matrix, b, found, residual, old.rounds)
         running = old.running & mixed & ~exact & (old.rounds < MOST_ROUNDS)
         return _Sum(found, residual, exact, running, old.rounds + 1)
 

@@ -101,11 +101,12 @@ def _round(task: Task, old: PolicySearch, tie: int, by_sweeps: bool) -> PolicySe
         promising = exact = every(is_short(horizon))
     q = task.reward + task.matrix.apply(utility)
     if by_sweeps:
-        exact = is_rounding(matrix, reward, utility, choose(q, old.policy) - utility)
+        exact = is_rounding(matrix, reward, utility, choose(q, old.policy) - utility, old.rounds)
     action = first_near_best(q, tie)
     moves = some(action != old.policy)
     is_optimal = exact & ~moves
-    running = old.running & promising & ~is_optimal & (old.rounds + 1 < _round_limit(len(reward)))
+    limit = MOST_ROUNDS if by_sweeps else _round_limit(len(reward))
+    running = old.running & promising & ~is_optimal & (old.rounds + 1 < limit)
     policy = xp.where(running, action, old.policy)
     steps = old.steps + (moves & running)
     return PolicySearch(policy, utility, horizon, q, is_optimal, running, steps, old.rounds + 1)
