@@ -30,7 +30,7 @@ def test_rows_beyond_the_time_limit_are_listed(tmp_path):
     assert (content["results"], len(content["unfinished"])) == ([], 2)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_row_that_fails_is_recorded_and_the_run_goes_on(tmp_path):
     with pytest.raises(subprocess.CalledProcessError):
         run_suite(tmp_path, "--states", "-1", "-2", "--dtype", "float64")

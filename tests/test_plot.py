@@ -26,6 +26,7 @@ def test_the_discount_is_centred_on_1(ax):
     assert_allclose(ax.images[0].get_array().filled(-1), [[0.9, -1], [0.875, 0.9], [1.2, 0.9]])
 
 
+@pytest.mark.exhaustive
 def test_the_cliffs_reversal_is_marked_and_an_ordinary_mdp_has_none(ax):
     jg.plot.value_against_utility(CLIFF, 0.9, ax)
     assert line(ax, "reversal")[0].round(6).tolist() == [50, -30]
@@ -34,7 +35,7 @@ def test_the_cliffs_reversal_is_marked_and_an_ordinary_mdp_has_none(ax):
     assert "reversal" not in [x.get_label() for x in ax.lines]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_worst_instance_is_shown_however_late_it_came(ax):
     def small(model, key):
         return jg.Check(model.discount.max(), 3)

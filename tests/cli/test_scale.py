@@ -41,7 +41,6 @@ def processes(launch):
     return start
 
 
-@pytest.mark.exhaustive
 def wait_for_progress(path, process, beyond=0):
     while process.poll() is None:
         if path.exists() and (done := json.loads(path.read_text())["counts"]["examined"]) > beyond:
@@ -50,6 +49,7 @@ def wait_for_progress(path, process, beyond=0):
     pytest.fail(f"The run ended first: {process.communicate()}")
 
 
+@pytest.mark.exhaustive
 def test_a_run_resumes_after_ctrl_c_and_after_kill(launch, command, tmp_path, uninterrupted):
     # A shell's background job ignores Ctrl-C, and its children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)

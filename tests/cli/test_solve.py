@@ -87,7 +87,6 @@ def test_a_trap_costs_only_the_states_that_cannot_avoid_it(command, tmp_path):
     assert answer["states"]["a"] == {"utility": -3, "action": "safe"}
 
 
-@pytest.mark.slow
 def test_a_step_limit_says_how_to_go_on(command, tmp_path):
     rows = [f"{s},stay,{s},1,1,0.999" for s in range(12)] + ["12,stay,12,1,2,0.999"]
     rows += [f"{s},go,{s + 1},1,0,0.999" for s in range(12)]
@@ -96,6 +95,7 @@ def test_a_step_limit_says_how_to_go_on(command, tmp_path):
     assert "raise --max-steps" in run.stderr
 
 
+@pytest.mark.exhaustive
 def test_average_reward_and_a_finite_horizon_from_a_chosen_column(command, tmp_path):
     rows = "state,action,next_state,probability,cost,fun", "=a,go,b,1,9,1", "b,@go,=a,1,9,3"
     (tmp_path / "loop.csv").write_text("\n".join(rows))

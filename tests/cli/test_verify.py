@@ -67,7 +67,7 @@ def test_named_models(command, tmp_path):
     assert [tally["held"] for tally in claims.values()] == [3000] * 5
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_violation_is_saved_with_all_that_reproduces_it(tmp_path):
     report = jg.verify(
         {"theorem-7": lambda *_: jg.Check(1, 0)}, instances=9, n_states=3, n_actions=2

@@ -61,6 +61,7 @@ def test_under_jit_a_bad_index_is_nan_and_not_clamped():
     assert np.isnan(loss(np.array([[[3, 0]]])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("discount", ["state-action", "state", "constant"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_tabular_model_is_admissible(discount, dtype):

@@ -11,6 +11,7 @@ import jaxgamma as jg
 from benchmarks.suite import fitting as recovery
 
 
+@pytest.mark.slow
 def test_discounts_are_recovered_from_utilities_in_one_call():
     models, policies, values = recovery.problems(16)
     found = jax.jit(jax.vmap(recovery.recover))(models.transition, policies, values)
@@ -82,6 +83,7 @@ def test_a_step_into_divergence_backs_off(optimizer):
     assert_allclose(found.params, 0.9, atol=1e-3 if optimizer else 1e-9)
 
 
+@pytest.mark.slow
 def test_a_start_that_diverges():
     with pytest.raises(ValueError, match="starting parameters"):
         jg.fit(jg.Parametric(1.5, loop), perpetuity(10.0))

@@ -81,7 +81,7 @@ def test_any_real_arrays_give_an_admissible_discount(form, dtype):
         assert jg.certify(jg.MDP(full, 0, discount)).admissible
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_discount_for_each_transition_is_recovered():
     truth = jg.markov_chain([[0.5, 0.5], [0.2, 0.8]], [1, -1], [[0.3, 1.4], [0.5, 0.8]])
 

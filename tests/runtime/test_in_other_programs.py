@@ -4,12 +4,14 @@ import gc
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import jaxgamma as jg
 from jaxgamma.runtime import compiling
 
 
+@pytest.mark.slow
 def test_a_sweep_over_sizes_keeps_a_bounded_number_of_programs(monkeypatch):
     def live_programs():
         gc.collect()

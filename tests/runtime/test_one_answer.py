@@ -67,6 +67,7 @@ def test_the_choice_of_route(call, route):
     assert choose_route(call) == route
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("count", [16, 17, 100])
 def test_a_tied_free_loop_meets_its_tolerance_however_many_a_batch_has(count):
     rows = [[[1, 0, 0], [0, 0.3, 0.7]], [[0, 0, 1]] * 2, [[0, 0, 1]] * 2]
@@ -95,6 +96,7 @@ def test_a_step_limit_means_the_same_in_any_plain_batch():
     assert statuses == [jg.Status.NOT_CONVERGED] * 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("form", ["dense", "successors"])
 def test_ties_and_gradients_on_a_grid_agree_under_jit(form):
     reward = np.repeat(np.where(np.arange(144) < 143, -1.0, 0)[:, None], 4, 1)

@@ -26,6 +26,7 @@ def mixture(n_states, count):
     return transition / transition.sum(-1, keepdims=True), reward, discount
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("n_states", [5, 30])
 def test_a_batch_agrees_with_linear_algebra_on_each_model(n_states):
     transition, reward, discount = arrays = mixture(n_states, 40)

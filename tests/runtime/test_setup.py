@@ -46,6 +46,7 @@ def test_called_late_it_says_what_it_could_not_change(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "chosen", "dtype"),
     [

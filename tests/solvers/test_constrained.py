@@ -58,6 +58,7 @@ def test_a_budget_for_walking_down_a_long_line(form):
     assert_allclose([found.utility, *found.prices], [120, 3, 0])
 
 
+@pytest.mark.slow
 def test_prices_are_derivatives_under_jit_and_vmap():
     mdp, start, costs, limits = problem(1, 2)
 

@@ -155,6 +155,7 @@ def test_spectral_radius(route, size, dtype):
     assert np.isfinite(largest).all()
 
 
+@pytest.mark.slow
 @SOME_ROUTES
 def test_theorem_7_has_the_exact_utility_on_both_sides(route):
     mdp, policy = build(4, np.float64), ARRAYS[3].argmax(-1)
@@ -258,6 +259,7 @@ def test_a_limit_that_does_not_bind_leaves_the_optimum(route):
         assert_allclose(float(truths()[0][i].utility(policy.argmax(1))[0]), utility, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["dense", "sparse", "deterministic"])
 def test_large_models_agree_with_numpy(family):
     mdp = jg.random_mdp(jax.random.key(0), 53, 2, batch=(COUNT,), family=family)

@@ -242,6 +242,7 @@ def test_rates_give_the_utility_of_the_generator(form):
     assert_allclose(jg.evaluate(mdp, actions), right)
 
 
+@pytest.mark.slow
 def test_rates_under_a_gradient_and_bad_ones():
     def utility(rate):
         return jg.evaluate(jg.from_rates(jnp.array([[[-rate, rate]], [[0, 0]]]), [1, 0], 0))[0]

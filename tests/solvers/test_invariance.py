@@ -44,7 +44,7 @@ def answer(name, form, index, probability, reward, discount, policy, unit=1.0):
     return found
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @each_solver
 @pytest.mark.parametrize("form", FORMS)
 def test_units_order_and_form_change_nothing(name, form):

@@ -207,6 +207,7 @@ def test_divergence_is_seen_through_underflow():
     ).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [12, 53])
 def test_a_radius_of_one_up_to_rounding_diverges(size):
     models = jg.random_mdp(jax.random.key(2), size, 2, batch=(300,), radius=1.0)

@@ -77,6 +77,7 @@ def test_a_walk_against_the_drift_under_jit(form, size):
     assert_allclose(jax.jit(jg.evaluate)(mdp)[0], steps, rtol=1e-11)
 
 
+@pytest.mark.exhaustive
 def test_a_wide_graph_with_a_discount_near_1():
     rng, size = np.random.default_rng(0), 3000
     index = rng.integers(size, size=(size, 1, 4))

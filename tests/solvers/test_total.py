@@ -176,6 +176,7 @@ def test_what_it_refuses():
     assert jg.solve_total(jg.examples.cliff(), max_steps=0).status == jg.Status.NOT_CONVERGED
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("JAXGAMMA_DATA" not in os.environ, reason="JAXGAMMA_DATA is not set")
 def test_the_quantitative_verification_benchmark_set():
     folder = Path(os.environ["JAXGAMMA_DATA"]) / "qvbs"

@@ -66,6 +66,7 @@ def test_many_steps_from_a_table_are_those_from_the_rows():
     assert_allclose(shares, mdp.transition[0, 1], atol=0.015)
 
 
+@pytest.mark.slow
 def test_garnets_and_concentration():
     rows = np.asarray(
         jg.random_mdp(KEY, 8, 4, batch=200, branching=3, concentration=0.3).transition

@@ -55,6 +55,7 @@ def test_the_gradient_of_nan_is_nan(result):
     assert np.isnan(slope(-1.0)).all()  # It is invalid.
 
 
+@pytest.mark.slow
 def test_every_derivative_of_nan_is_nan_unless_the_loss_leaves_it_out():
     def high(g):
         return jg.evaluate(jg.markov_chain([[1.0]], 1.0, g))[0]

@@ -80,6 +80,7 @@ def test_the_gradient_finds_what_sampling_cannot():
     assert Exact(model).solve()[2]
 
 
+@pytest.mark.exhaustive
 def test_climbing_does_not_mistake_rounding_for_a_counterexample():
     def bellman(model, key):
         utility = jg.evaluate(model)
@@ -95,6 +96,7 @@ def test_climbing_does_not_mistake_rounding_for_a_counterexample():
     assert jg.falsify(amplified, max_states=1, max_actions=1) is None
 
 
+@pytest.mark.exhaustive
 def test_a_true_bound_survives():
     def bounded_by_horizon(model, key):
         utility, horizon = jg.evaluate(model), jg.successor(model).sum(-1)

@@ -12,6 +12,7 @@ def failures():
     return [name for name, passed in check_public_calls(0).items() if not passed]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["one model", "a batch"])
 @pytest.mark.parametrize(
     "name", ["evaluate", "successor", "certify", "solve", "optimizing_mdp", "value_gap"]

@@ -30,6 +30,7 @@ def paper_report():
     return jg.verify(instances=10_000, **SIZE)
 
 
+@pytest.mark.slow
 def test_the_paper_holds_on_both_sides_of_the_boundary():
     report = paper_report()
     assert report.ok
@@ -54,6 +55,7 @@ def test_a_wrong_plain_call_fails_the_run(monkeypatch):
     assert report.failures[0] == "a plain call of successor on one model gave a wrong answer"
 
 
+@pytest.mark.slow
 def test_the_instance_shown_is_the_one_checked_whatever_the_kind_of_key():
     def numbers(model, key):
         return {"t": model.transition[1, 1, 0], "r": model.reward[1, 1], "d": model.discount.sum()}
@@ -76,7 +78,6 @@ def test_no_episodic_model_is_undecided():
     assert set(np.unique(episodic)) == {Verdict.HELD, Verdict.SKIPPED}
 
 
-@pytest.mark.exhaustive
 def test_the_report_counts_what_numpy_finds_in_the_instances():
     report = jg.verify(instances=200, **SIZE)
     claim, met = report.to_dict()["claims"]["theorem-7"], verdicts(report)[3] == Verdict.HELD
@@ -97,6 +98,7 @@ def test_the_report_counts_what_numpy_finds_in_the_instances():
     assert_allclose(claim["ranges_met"]["radius"], [min(radii), max(radii)], rtol=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_hard_models_raise_no_false_alarm_and_are_mostly_decided():
     report = jg.verify(instances=100_000, models="hard", **SIZE)
     assert report.ok
@@ -140,6 +142,7 @@ def test_inputs_are_drawn_and_can_be_had_again():
     assert 15 < report["small"].violated < 55  # 500·(1 − Φ(2)³) is 33.
 
 
+@pytest.mark.slow
 def test_built_in_models_are_what_the_constructor_would_make():
     for index in range(18):
         model, _ = paper_report().instance(index)
@@ -215,6 +218,7 @@ def test_a_number_for_an_undiscounted_closed_class_is_caught(monkeypatch):
     assert judge("", converse(steep_cliff(1, 5), jax.random.key(0)))[0] == Verdict.VIOLATED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 5, 30])
 def test_the_recursion_is_solved_where_rows_must_be_exchanged(size):
     rng = np.random.default_rng(size)
