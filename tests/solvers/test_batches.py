@@ -154,10 +154,10 @@ def test_the_kernels_for_one_environment_agree_with_numpy(route, size):
         return best.status, soft.status, best.policy, jg.evaluate(models, policy), best, soft
 
     rewards, policy = RNG.normal(size=(40, size, 3)), RNG.dirichlet(np.ones(3), size)
-    rewards[7, 2, 1] = -np.inf
+    rewards[7, 2, 1] = rewards[9, 2, 0] = -np.inf  # The policy takes only the second.
     policy[2] = 0.5, 0, 0.5
     for slow in False, True:
-        for discount in np.full(40, 0.9), np.linspace(0, 1.1, 40):
+        for discount in np.where(np.arange(40) == 5, 0.8, 0.9), np.linspace(0, 1.1, 40):
             models = jg.MDP(environment(size, slow)[None], rewards, discount)
             found, expected = (ROUTES[x](calls, models, policy) for x in (route, "numpy"))
             for ours, theirs in zip(found[:4], expected, strict=False):
