@@ -104,6 +104,7 @@ def _backup(params: tuple[MDP, Array, Array], utility: Array) -> tuple[Array, Fo
 # Utility can creep upward for ever with a tiny residual, but only as the horizon keeps growing.
 _SETTLED = 1.05
 _STEADY = 8  # In eps. A smaller residual is rounding.
+_MOST_QUIET_STEPS = 4
 
 
 def soften(
@@ -119,10 +120,21 @@ def soften(
     return top + above, policy, above - tau * xp.where(policy > 0, policy * logits, 0).sum(1)
 
 
+def _is_polished(residual: Float[Array, "S *B"], tau: Array, quiet: Array) -> Bool[Array, "*B"]:
+    """Whether to stop, after `quiet` steps from residuals that rounding could explain.
+
+    With a long horizon, such a residual may still be real, and large enough to change the policy.
+    A step of Newton's method squares it, in units of τ.
+    """
+    is_tiny = every(xp.abs(residual) <= xp.finfo(tau.dtype).eps ** 0.5 * tau)
+    return quiet >= xp.where(is_tiny, 1, _MOST_QUIET_STEPS)
+
+
 class _State(NamedTuple):
     series: Series
     status: Int[Array, " B"]
     steps: Int[Array, " B"]
+    quiet: Int[Array, " B"]
 
 
 def solve_softly(
@@ -160,19 +172,22 @@ def solve_softly(
             new = task.matrix.mix(policy).series(paid, sizes, old)
             steady = value - old.total <= 8 * eta * new.size
             steady &= new.spread <= _SETTLED * old.spread
+            quiet = xp.where(every(steady), state.quiet + 1, 0)
+            is_last = (quiet > 0) & (state.steps + 1 >= max_steps)
+            is_done = is_last | _is_polished(value - old.total, tau, quiet)
             status = xp.where(
                 some(new.failed),
                 status_for(new.cause, Status.UNBOUNDED),
-                xp.where(every(steady), Status.OK, Status.NOT_CONVERGED),
+                xp.where(is_done, Status.OK, Status.NOT_CONVERGED),
             )
-            after = _State(new, status.astype(xp.int32), state.steps + 1)
+            after = _State(new, status.astype(xp.int32), state.steps + 1, quiet)
             return either(running(state), after, state)
 
         status = xp.full_like(hard.status, Status.NOT_CONVERGED)
-        return repeat(running, step, _State(series, status, 0 * hard.steps))
+        return repeat(running, step, _State(series, status, 0 * hard.steps, 0 * hard.steps))
 
     begun = hard.status == Status.OK
-    series, status, steps = newton(hard.series, begun, bonus=0.0)
+    series, status, steps, _ = newton(hard.series, begun, bonus=0.0)
     status = xp.where(begun, status, hard.status)
     q = problem.backup(series.total)
     bound = _error_bound(problem, series[:3], q, tau, terminal, eta)
@@ -215,6 +230,7 @@ class _Newton(NamedTuple):
     is_steady: Bool[Array, "*B"]
     running: Bool[Array, "*B"]
     steps: Int[Array, "*B"]
+    quiet: Int[Array, "*B"]
 
 
 def solve_softly_quickly(
@@ -239,7 +255,7 @@ def solve_softly_quickly(
         )
         utility = old.utility + xp.where(running, change, 0)
         running &= mixed & (old.steps < MOST_ROUNDS)
-        return _Newton(utility, size, zeros, is_steady, running, old.steps + old.running)
+        return _Newton(utility, size, zeros, is_steady, running, old.steps + old.running, old.quiet)
 
     def step(old: _Newton) -> _Newton:
         value, policy, entropy = soften(problem.backup(old.utility), tau, terminal)
@@ -251,12 +267,14 @@ def solve_softly_quickly(
         small = (xp.abs(value - old.utility) <= 8 * eta * size) & (
             horizon <= _SETTLED * old.horizon
         )
-        is_steady = sound & every(small)
+        quiet = xp.where(sound & every(small), old.quiet + 1, 0)
+        is_steady = _is_polished(value - old.utility, tau, quiet)
         running = sound & ~is_steady & (old.steps < MOST_ROUNDS)
-        new = _Newton(utility, size, horizon, is_steady, running, old.steps + 1)
+        new = _Newton(utility, size, horizon, is_steady, running, old.steps + 1, quiet)
         return either(old.running, new, old)
 
-    first = _Newton(zeros, zeros, zeros, valid & False, valid, xp.zeros_like(valid, xp.int32))
+    none = xp.zeros_like(valid, xp.int32)
+    first = _Newton(zeros, zeros, zeros, valid & False, valid, none, none)
 
     def directly(wanted: Array) -> _Newton:
         return repeat(lambda state: state.running, step, first._replace(running=wanted))

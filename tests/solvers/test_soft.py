@@ -28,6 +28,21 @@ def test_against_value_iteration(dtype, within):
     )
 
 
+@pytest.mark.parametrize("route", ["plain", pytest.param("jit", marks=pytest.mark.exhaustive)])
+def test_float32_keeps_the_odds_of_a_choice_over_a_long_horizon(route):
+    """A machine wears, and can be replaced. Its residual is within rounding long before the end."""
+    age = np.arange(90)
+    keep = 0.4 * np.eye(90) + 0.6 * np.eye(90)[np.minimum(age + 1, 89)]
+    transition = np.stack([keep, np.tile(keep[0], (90, 1))], 1)
+    reward = np.stack([-0.0023 * age, np.full(90, -10)], 1)
+    relative = np.zeros(90)
+    for _ in range(3000):
+        q = reward + 0.9999 * transition @ (relative - relative[0])
+        relative = logsumexp(q, 1)
+    mdp = jg.MDP(*map(np.float32, (transition, reward, 0.9999)))
+    assert_allclose(ROUTES[route](jg.solve_soft, mdp).policy, softmax(q, 1), rtol=0.005)
+
+
 def test_degenerate_models_are_solved_or_say_why():
     mdp = jg.MDP(*oracle.degenerate(0, 300))
     soft, hard = jax.device_get((jg.solve_soft(mdp), jg.solve(mdp)))
