@@ -67,10 +67,12 @@ def solve_directly(matrix: Any, wanted: Array, *sides: Vector) -> tuple[list[Vec
     Lanes that are not `wanted` may be left unsolved.
     """
     sides, method = (*sides, xp.ones_like(sides[0])), matrix.method
-    if sides[0].ndim == 1:
+    if method.alone:
         *sums, horizon = _by_factors(matrix.in_full(), xp.stack(sides))
     elif method.eliminates(len(sides[0])):
         *sums, horizon = solve_small(matrix.in_full(), method, *sides)
+    elif sides[0].ndim == 1:
+        *sums, horizon = _by_factors(matrix.in_full(), xp.stack(sides))
     else:
 
         def lane(arrays: tuple[Array, Array, Array]) -> Array:
@@ -182,7 +184,7 @@ def sum_quickly(matrix: Any, b: Vector) -> tuple[Vector, Bool[Array, "*B"]]:
 def invert_quickly(matrix: Any) -> tuple[Float[Array, "S S *B"], Bool[Array, "*B"]]:
     """(I − M)⁻¹, and whether it is right."""
     entries, method = matrix.in_full(), matrix.method
-    if entries.ndim == 2:
+    if method.alone or not method.eliminates(len(entries)):
         paths = eliminate(entries[..., None], method, halvings=2)[..., 0]
     else:
         paths = eliminate(entries, method) if method.on_gpu else eliminate_small(entries, method)

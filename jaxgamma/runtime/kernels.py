@@ -129,7 +129,8 @@ class Launch:
     def _quickly(self, kernel: FastKernel, method: Method, rows: tuple[Array, ...]) -> list[Array]:
         count, n_states = count_of(rows), self.sizes[0]
         width = method.tile_width(n_states, _entries(self._example(method, rows)))
-        in_lanes = kernel.takes_lanes and method.has_lanes(n_states) and min(width, count) > 1
+        method = dataclasses.replace(method, alone=min(width, count) == 1)
+        in_lanes = kernel.takes_lanes and method.has_lanes(n_states) and not method.alone
         run = self._with_lanes if in_lanes or method.shared else self._without_lanes
         if method.shared:  # These tiles are wide, so they are made equal rather than overlapping.
             width = math.ceil(count / math.ceil(count / width))
@@ -186,7 +187,9 @@ class Launch:
 
     def _without_lanes(self, run: Callable[..., Any], method: Method, *tile: Array) -> list[Array]:
         def one(*leaves: Array) -> list[Array]:
-            return jax.tree.leaves(run(*mark_varying(self._prepare(method, *leaves), leaves)))
+            prepared = mark_varying(self._prepare(method, *leaves), leaves)
+            # Otherwise a tile's transitions are cut out once for each shape in which they are used.
+            return jax.tree.leaves(method.materialize(run, *prepared))
 
         return _for_each(one, tile)
 

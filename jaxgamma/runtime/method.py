@@ -25,11 +25,11 @@ SMALL = 24
 MEDIUM = 48
 """Up to this many states, elimination is faster than LAPACK for a full tile."""
 
-_FAST_LANES_UP_TO = {"cpu": 32, "gpu": 8}  # States.
-_SHARED_SWEEPS_ABOVE = 16  # States.
+_FAST_LANES_UP_TO = {"cpu": 16, "gpu": 8}  # States. A longer row fills a CPU's vectors by itself.
 _CPU_LANES = 64  # With 32 or fewer, LLVM unrolls the loop over lanes and vectorises the wrong axis.
 _CPU_TILE_ENTRIES = 2**19  # A tile of models with very many actions still has to fit in cache.
 _MOST_IN_A_LANE = 2**14
+_TILE_OF_ROWS_ENTRIES = 2**15  # Without lanes, a tile can be small enough for the second cache.
 _GPU_TILE_ENTRIES = 2**24  # This fills any GPU.
 _GPU_BYTES_PER_ENTRY = 512  # This leaves room for a few dozen float64 temporaries of a tile's size.
 _MOST_GPU_LANES = 2**18
@@ -46,6 +46,8 @@ class Method:
     """Whether short sums are written out term by term. That runs faster, and compiles slower."""
     shared: bool = False
     """Whether all the lanes have the same transitions, which are then held once."""
+    alone: bool = False
+    """Whether a fast kernel's tile has only one instance."""
 
     @property
     def on_gpu(self) -> bool:
@@ -53,12 +55,12 @@ class Method:
 
     def has_lanes(self, n_states: int) -> bool:
         """Whether the kernel takes models of this size many at a time, along a last axis."""
-        return not self.fast or self.shared or self.eliminates(n_states)
+        return not self.fast or self.shared or n_states <= _FAST_LANES_UP_TO[self.platform]
 
     def eliminates(self, n_states: int) -> bool:
-        """Whether a fast kernel solves all its lanes at once, by elimination."""
-        limit = _FAST_LANES_UP_TO[self.platform]
-        return n_states <= (min(limit, _SHARED_SWEEPS_ABOVE) if self.shared else limit)
+        """Whether a fast kernel solves its whole tile at once, by elimination."""
+        is_limited = self.shared or self.on_gpu
+        return n_states <= (_FAST_LANES_UP_TO[self.platform] if is_limited else MEDIUM)
 
     def sweeps(self, n_states: int) -> bool:
         """Whether a fast kernel first tries to sum the series term by term."""
@@ -77,16 +79,20 @@ class Method:
             return min(max(room // each, least), _MOST_GPU_LANES)
         if self.on_gpu:
             fitting = min(device_memory() // _GPU_BYTES_PER_ENTRY, _GPU_TILE_ENTRIES) // entries
-            return 1 << (min(max(fitting, 1), _MOST_GPU_LANES).bit_length() - 1)
+            return _power_of_two(min(max(fitting, 1), _MOST_GPU_LANES))
         room = _CPU_TILE_ENTRIES if n_states <= SMALL else _CPU_TILE_ENTRIES // 2
         if self.fast:  # It makes few calls, and gains most from staying in cache.
-            return _CPU_LANES if self.has_lanes(n_states) and entries <= _MOST_IN_A_LANE else 1
+            if self.has_lanes(n_states):
+                return _CPU_LANES if entries <= _MOST_IN_A_LANE else 1
+            if not self.eliminates(n_states):
+                return 1
+            return _power_of_two(min(max(_TILE_OF_ROWS_ENTRIES // entries, 2), 16))
         if n_states > MEDIUM or entries * _CPU_LANES > room:
             return 1
         # The smaller the model, the more lanes it takes to hide the cost of calling a kernel.
         return _CPU_LANES * (4 if entries <= 64 else 2 if entries <= 256 else 1)
 
-    def materialize(self, f: Callable[..., Array], *args: Any) -> Array:
+    def materialize(self, f: Callable[..., T], *args: Any) -> T:
         """`f(*args)`, computed once and fused with nothing else.
 
         XLA's CPU compiler would otherwise fuse it into every consumer, compute it once for each,
@@ -97,7 +103,10 @@ class Method:
             return f(*args)
         traced = jax.jit(f)
         out = traced.eval_shape(*args)
-        never = lambda *args: mark_varying(jnp.zeros(out.shape, out.dtype), args)  # noqa: E731
+
+        def never(*args: Any) -> T:
+            return mark_varying(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), out), args)
+
         return lax.cond(lax.optimization_barrier(np.True_), traced, never, *args)
 
     def dot(self, a: Array, b: Array) -> Array:
@@ -109,6 +118,10 @@ class Method:
         if self.on_gpu:
             return either(is_taken, f(), otherwise)
         return lax.cond(is_taken, f, lambda: otherwise)
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << (most.bit_length() - 1)
 
 
 PLAIN = Method()
