@@ -58,6 +58,7 @@ def eliminate_small(system: Float[Array, "S N B"], method: Method, drop: bool = 
     """(I − M)⁻¹ times the system, whose first columns are M. With `drop`, those are left out.
 
     The steps are written out. Each takes several pivots, so that the system is read less often.
+    It need not have lanes.
     """
 
     def pivot_rows(first: int, count: int, system: Array) -> Array:

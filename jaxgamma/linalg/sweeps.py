@@ -1,6 +1,6 @@
 """Σ Mᵗ b for the fast kernels, which may give up.
 
-Small matrices come in lanes, and are solved by elimination. Larger ones are first solved by
+Small matrices are solved by elimination, a tile at a time. Larger ones are first solved by
 *sweeps*: a few terms of the series, with the rest extrapolated, repeated until the residual is
 rounding. Only a matrix that mixes slowly is factorised. Everything here works with lanes or
 without.
@@ -67,9 +67,7 @@ def solve_directly(matrix: Any, wanted: Array, *sides: Vector) -> tuple[list[Vec
     Lanes that are not `wanted` may be left unsolved.
     """
     sides, method = (*sides, xp.ones_like(sides[0])), matrix.method
-    if method.alone:
-        *sums, horizon = _by_factors(matrix.in_full(), xp.stack(sides))
-    elif method.eliminates(len(sides[0])):
+    if method.eliminates(len(sides[0])) and not method.alone:
         *sums, horizon = solve_small(matrix.in_full(), method, *sides)
     elif sides[0].ndim == 1:
         *sums, horizon = _by_factors(matrix.in_full(), xp.stack(sides))

@@ -196,7 +196,11 @@ class _PlainCall:
         if self.on_one_gpu:
             return in_chunks_on_one_gpu(one, args, width)
         # With lanes and more than 8 states, the older emitters make slower code.
-        is_older = route.fast and not is_shared and (self.n_states <= 8 or not method.has_lanes(self.n_states))
+        is_older = (
+            route.fast
+            and not is_shared
+            and (self.n_states <= 8 or not method.has_lanes(self.n_states))
+        )
         return in_chunks(one, args, mesh, width, results, **(OLDER_EMITTERS if is_older else {}))
 
 

@@ -29,7 +29,7 @@ _FAST_LANES_UP_TO = {"cpu": 16, "gpu": 8}  # States. A longer row fills a CPU's 
 _CPU_LANES = 64  # With 32 or fewer, LLVM unrolls the loop over lanes and vectorises the wrong axis.
 _CPU_TILE_ENTRIES = 2**19  # A tile of models with very many actions still has to fit in cache.
 _MOST_IN_A_LANE = 2**14
-_TILE_OF_ROWS_ENTRIES = 2**15  # Without lanes, a tile can be small enough for the second cache.
+_TILE_OF_ROWS_ENTRIES = 2**15  # Without lanes, a tile can be small enough for the level 2 cache.
 _GPU_TILE_ENTRIES = 2**24  # This fills any GPU.
 _GPU_BYTES_PER_ENTRY = 512  # This leaves room for a few dozen float64 temporaries of a tile's size.
 _MOST_GPU_LANES = 2**18
@@ -47,7 +47,7 @@ class Method:
     shared: bool = False
     """Whether all the lanes have the same transitions, which are then held once."""
     alone: bool = False
-    """Whether a fast kernel's tile has only one instance."""
+    """Whether a fast kernel's tile has one instance. LAPACK then saves compiling an elimination."""
 
     @property
     def on_gpu(self) -> bool:
@@ -59,8 +59,8 @@ class Method:
 
     def eliminates(self, n_states: int) -> bool:
         """Whether a fast kernel solves its whole tile at once, by elimination."""
-        is_limited = self.shared or self.on_gpu
-        return n_states <= (_FAST_LANES_UP_TO[self.platform] if is_limited else MEDIUM)
+        needs_lanes = self.shared or self.on_gpu
+        return n_states <= (_FAST_LANES_UP_TO[self.platform] if needs_lanes else MEDIUM)
 
     def sweeps(self, n_states: int) -> bool:
         """Whether a fast kernel first tries to sum the series term by term."""

@@ -69,8 +69,8 @@ def search(task: Task, initial: Array | None, tie: int) -> PolicySearch:
             start = warm_start(matrix, task.reward, initial).policy
         elif method.on_gpu:  # There, a sweep takes as many launches as an elimination does.
             start = best(task.reward)[1]
-        else:  # With shared transitions, these sweeps cost as much as one factorisation.
-            cycles = 1 + size // 8 * method.shared
+        else:  # These sweeps cost about as much as one elimination.
+            cycles = 1 + size // 8 if method.shared else 1 if size <= 16 else 2
             start = greedy(matrix, task.reward, extrapolated(matrix, task.reward, cycles), tie)
         return improve(start, wanted, by_sweeps=False)
 
