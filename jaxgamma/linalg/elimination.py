@@ -73,7 +73,7 @@ def eliminate_small(system: Float[Array, "S N B"], method: Method, drop: bool = 
         return add_up([rest, *(system[:, column + k, None] * x[None] for k, x in enumerate(rows))])
 
     size = len(system)
-    pivots = 2 if size <= 8 else 4
+    pivots = 2 if system.ndim == 3 else 4
     for first in range(0, size, pivots):
         count = min(pivots, size - first)
         rows = method.materialize(functools.partial(pivot_rows, first, count), system)

@@ -77,8 +77,11 @@ def with_options(one: Callable[..., T], **options: Any) -> Callable[..., T]:
 
 
 # Options for XLA's CPU compiler. Only an outermost `jit` can be given any.
-WIDE_VECTORS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-"""With AVX-512, this makes the kernels that have lanes about a quarter faster."""
+ONE_CORE_EACH: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,  # With AVX-512, this gains about a quarter.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",  # This gains up to a half.
+}
+"""For programs with a device on every core, where sharing a kernel among threads only costs."""
 KEEP_NAN: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 }

@@ -129,6 +129,8 @@ class Launch:
     def _quickly(self, kernel: FastKernel, method: Method, rows: tuple[Array, ...]) -> list[Array]:
         count, n_states = count_of(rows), self.sizes[0]
         width = method.tile_width(n_states, _entries(self._example(method, rows)))
+        if not (kernel.takes_lanes or method.has_lanes(n_states) or method.on_gpu):
+            width = 1  # Such a kernel has long loops, which `vmap` would run to the longest.
         method = dataclasses.replace(method, alone=min(width, count) == 1)
         in_lanes = kernel.takes_lanes and method.has_lanes(n_states) and not method.alone
         run = self._with_lanes if in_lanes or method.shared else self._without_lanes

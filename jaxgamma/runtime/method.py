@@ -25,7 +25,8 @@ SMALL = 24
 MEDIUM = 48
 """Up to this many states, elimination is faster than LAPACK for a full tile."""
 
-_FAST_LANES_UP_TO = {"cpu": 16, "gpu": 8}  # States. A longer row fills a CPU's vectors by itself.
+_FAST_LANES_UP_TO = {"cpu": 14, "gpu": 8}  # States. A longer row fills a CPU's vectors by itself.
+_SHARED_SWEEPS_ABOVE = 16  # States.
 _CPU_LANES = 64  # With 32 or fewer, LLVM unrolls the loop over lanes and vectorises the wrong axis.
 _CPU_TILE_ENTRIES = 2**19  # A tile of models with very many actions still has to fit in cache.
 _MOST_IN_A_LANE = 2**14
@@ -59,8 +60,9 @@ class Method:
 
     def eliminates(self, n_states: int) -> bool:
         """Whether a fast kernel solves its whole tile at once, by elimination."""
-        needs_lanes = self.shared or self.on_gpu
-        return n_states <= (_FAST_LANES_UP_TO[self.platform] if needs_lanes else MEDIUM)
+        if self.on_gpu:
+            return n_states <= _FAST_LANES_UP_TO["gpu"]
+        return n_states <= (_SHARED_SWEEPS_ABOVE if self.shared else MEDIUM)
 
     def sweeps(self, n_states: int) -> bool:
         """Whether a fast kernel first tries to sum the series term by term."""

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgamma.errors import InputError
-from jaxgamma.runtime.compiling import WIDE_VECTORS, bounded_jit
+from jaxgamma.runtime.compiling import ONE_CORE_EACH, bounded_jit
 from jaxgamma.runtime.placement import default_platform, platform_of, snapshot, untransformed
 
 P = ParamSpec("P")
@@ -94,7 +94,7 @@ def _call(
 
 
 _call_traced = bounded_jit(_call, 5)
-_call_tuned = bounded_jit(_call, 5, **WIDE_VECTORS)
+_call_tuned = bounded_jit(_call, 5, **ONE_CORE_EACH)
 
 
 def on_each_device(f: Callable[..., T], n_shared: int, **options: Any) -> Any:

@@ -70,7 +70,7 @@ def search(task: Task, initial: Array | None, tie: int) -> PolicySearch:
         elif method.on_gpu:  # There, a sweep takes as many launches as an elimination does.
             start = best(task.reward)[1]
         else:  # These sweeps cost about as much as one elimination.
-            cycles = 1 + size // 8 if method.shared else 1 if size <= 16 else 2
+            cycles = 1 + size // 8 if method.shared else 1 if method.has_lanes(size) else 2
             start = greedy(matrix, task.reward, extrapolated(matrix, task.reward, cycles), tie)
         return improve(start, wanted, by_sweeps=False)
 
@@ -125,20 +125,21 @@ def solve_quickly(
     """
     found = search(task, initial, _SURELY_TIED)
     utility, eps = found.utility, xp.finfo(found.q.dtype).eps
-    eta, paid = (len(utility) + 4) * eps, xp.abs(choose(task.reward, found.policy))
+    matrix: Any = task.matrix
+    own, top = (matrix.method.materialize(choose, x, found.policy) for x in (task.reward, found.q))
+    eta, paid = (len(utility) + 4) * eps, xp.abs(own)
     horizon, scale = largest(found.horizon), largest(paid)
     bound = _error_bound(task, found, eta, paid)
 
     # The general kernel decides whether two actions that almost tie do so.
-    shortfall = choose(found.q, found.policy)[:, None] - found.q
+    shortfall = top[:, None] - found.q
     if utility.dtype == xp.float32:  # There it does so in float64.
         is_near = shortfall <= 4 * MARGIN * eps * largest(paid + xp.abs(utility))
         in_doubt = is_near & ~one_hot(found.policy, shortfall.shape[1])
     else:
         is_near = shortfall <= 2 * TIE * eps * (scale * horizon + xp.abs(task.reward))
         in_doubt = is_near & (shortfall > _SURELY_TIED * eps * xp.abs(utility)[:, None])
-    own = choose(task.reward, found.policy)[:, None]
-    in_doubt |= is_near & (task.reward > own + _SURELY_TIED * eps * xp.abs(own))
+    in_doubt |= is_near & (task.reward > (own + _SURELY_TIED * eps * paid)[:, None])
     ok = found.is_optimal & ~some((in_doubt & (task.reward > -xp.inf)).any(1)) & (bound < xp.inf)
     ok &= max_steps >= _round_limit(len(utility))
     if tolerance is not None:  # The last term is the most that the general kernel's bound can be.

@@ -21,8 +21,8 @@ from jaxgamma.model.mdp import MDP
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.compiling import (
     KEEP_NAN,
+    ONE_CORE_EACH,
     UNOPTIMISED,
-    WIDE_VECTORS,
     bounded_jit,
     kept,
     known_options,
@@ -53,7 +53,7 @@ _SHORT_RUN_WIDTH = 32  # Code that is not optimised gains nothing from more lane
 _GPU_WIDTH = 2**14  # Nine tiles this wide fill a GPU, and cost a small run little.
 _COPIES = 12  # Arrays of a model's size that are alive at once, as XLA's memory analysis has it.
 # The program is long, and its sums are too short to gain from the highest level.
-_CPU_COMPILER_OPTIONS = WIDE_VECTORS | KEEP_NAN | {"xla_backend_optimization_level": 2}
+_CPU_COMPILER_OPTIONS = ONE_CORE_EACH | KEEP_NAN | {"xla_backend_optimization_level": 2}
 
 
 Record = bool | Callable[[Any, Any], Mapping[str, Any]]
