@@ -104,13 +104,11 @@ def sweep(matrix: Any, b: Vector, terms: int | None = None) -> tuple[Vector, Boo
     return so_far + term + last / (1 - ratio), mixed
 
 
-def is_rounding(
-    matrix: Any, paid: Vector, utility: Vector, residual: Vector, rounds: Array
-) -> Bool[Array, "*B"]:
-    """A long row's own rounding can exceed the usual allowance, so late rounds allow more."""
+def is_rounding(matrix: Any, paid: Vector, utility: Vector, residual: Vector) -> Bool[Array, "*B"]:
+    """The rounding of a row's sum grows about as the square root of its length."""
     size = xp.abs(paid) + matrix.apply(xp.abs(utility))
-    allowed = _ROUNDING * xp.clip(rounds - 3, 1, max(math.isqrt(len(size)) // 4, 1))
-    return every(xp.abs(residual) <= allowed.astype(size.dtype) * xp.finfo(size.dtype).eps * size)
+    allowed = max(_ROUNDING, math.isqrt(len(size))) * xp.finfo(size.dtype).eps
+    return every(xp.abs(residual) <= allowed * size)
 
 
 def rough_horizon(matrix: Any, wanted: Array, like: Vector) -> Vector:
@@ -137,7 +135,7 @@ def _by_sweeps(matrix: Any, wanted: Array, b: Vector) -> tuple[Vector, Vector]:
         change, mixed = sweep(matrix, old.residual)
         found = old.total + xp.where(old.running, change, 0)
         residual = b + matrix.apply(found) - found
-        exact = is_rounding(matrix, b, found, residual, old.rounds)
+        exact = is_rounding(matrix, b, found, residual)
         running = old.running & mixed & ~exact & (old.rounds < MOST_ROUNDS)
         return _Sum(found, residual, exact, running, old.rounds + 1)
 

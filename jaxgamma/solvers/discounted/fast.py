@@ -59,9 +59,11 @@ def search(task: Task, initial: Array | None, tie: int) -> PolicySearch:
     matrix: Any = task.matrix
     method, size = matrix.method, len(zeros)
 
-    def improve(policy: Array, wanted: Array, by_sweeps: bool) -> PolicySearch:
+    def improve(
+        policy: Array, utility: Vector, q: Array, wanted: Array, by_sweeps: bool
+    ) -> PolicySearch:
         steps = yes * xp.int32(1)
-        first = PolicySearch(policy, zeros, zeros, task.reward, ~yes, wanted, steps, 0 * steps)
+        first = PolicySearch(policy, utility, zeros, q, ~yes, wanted, steps, 0 * steps)
         return repeat(lambda x: x.running, lambda x: _round(task, x, tie, by_sweeps), first)
 
     def directly(wanted: Array) -> PolicySearch:
@@ -72,12 +74,17 @@ def search(task: Task, initial: Array | None, tie: int) -> PolicySearch:
         else:  # These sweeps cost about as much as one elimination.
             cycles = 1 + size // 8 if method.shared else 1 if method.has_lanes(size) else 2
             start = greedy(matrix, task.reward, extrapolated(matrix, task.reward, cycles), tie)
-        return improve(start, wanted, by_sweeps=False)
+        return improve(start, zeros, task.reward, wanted, by_sweeps=False)
 
     if not method.sweeps(size):
         found = directly(yes)
     else:
-        found = improve(best(task.reward)[1], yes, by_sweeps=True)
+        guess, q = zeros, task.reward
+        if method.shared and not method.on_gpu:  # A backup costs no more than a policy's sweep.
+            guess = extrapolated(matrix, task.reward, cycles=2)
+            guess = xp.where(is_modest(guess), guess, 0)
+            q = task.reward + matrix.apply(guess)
+        found = improve(best(q)[1], guess, q, yes, by_sweeps=True)
         found = found._replace(
             horizon=rough_horizon(matrix.take(found.policy), found.is_optimal, zeros)
         )
@@ -101,7 +108,7 @@ def _round(task: Task, old: PolicySearch, tie: int, by_sweeps: bool) -> PolicySe
         promising = exact = every(is_short(horizon))
     q = task.reward + task.matrix.apply(utility)
     if by_sweeps:
-        exact = is_rounding(matrix, reward, utility, choose(q, old.policy) - utility, old.rounds)
+        exact = is_rounding(matrix, reward, utility, choose(q, old.policy) - utility)
     action = first_near_best(q, tie)
     moves = some(action != old.policy)
     is_optimal = exact & ~moves
