@@ -29,6 +29,13 @@ def test_families_take_few_rounds(family, gamma):
     assert found.iterations <= 12
 
 
+def test_the_bound_on_a_corridor_of_ties_needs_no_second_solve(caplog):
+    with caplog.at_level("DEBUG", "jaxgamma.rounds"):
+        found = jg.solve(jg.MDP(*families.corridor(20_000), 0.99))
+    assert found.error_bound < 1e-8
+    assert 1 <= len(caplog.records) <= 3
+
+
 def test_a_corridor_with_its_reward_at_the_far_end():
     size = 20_000
     index = (np.arange(size)[:, None, None] + np.array([[-1], [1]])).clip(0, size - 1)

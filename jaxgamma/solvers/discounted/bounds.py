@@ -26,6 +26,8 @@ from jaxgamma.solvers.results import Status
 def error_bound_stage(problem: Problem) -> Stage:
     """Sets `error_bound` to that bound, if one can be proved."""
     eta = problem.rounding
+    # A large sparse model is slow to solve again, so it first tries widths that cover any tie.
+    widest = 128 if problem.matrix.uses_scipy else 8
 
     def ask(progress: Progress) -> tuple[Progress, Request]:
         found = progress.found
@@ -38,7 +40,7 @@ def error_bound_stage(problem: Problem) -> Stage:
             return _Attempt(xp.minimum(attempt.bound, bound), 4 * attempt.factor)
 
         def is_open(attempt: _Attempt) -> Array:
-            return ok & (attempt.bound == xp.inf) & (attempt.factor <= 8)
+            return ok & (attempt.bound == xp.inf) & (attempt.factor <= widest)
 
         bound = repeat(is_open, widen, _Attempt(progress.error_bound, eta.dtype.type(2))).bound
 
