@@ -58,7 +58,7 @@ def eliminate_small(system: Float[Array, "S N B"], method: Method, drop: bool = 
     """(I − M)⁻¹ times the system, whose first columns are M. With `drop`, those are left out.
 
     The steps are written out. Each takes several pivots, so that the system is read less often.
-    It need not have lanes.
+    The system may have lanes or not.
     """
 
     def pivot_rows(first: int, count: int, system: Array) -> Array:
@@ -73,7 +73,7 @@ def eliminate_small(system: Float[Array, "S N B"], method: Method, drop: bool = 
         return add_up([rest, *(system[:, column + k, None] * x[None] for k, x in enumerate(rows))])
 
     size = len(system)
-    pivots = 2 if system.ndim == 3 else 4
+    pivots = 2 if system.ndim == 3 else 4  # With lanes, more pivots at once gain nothing.
     for first in range(0, size, pivots):
         count = min(pivots, size - first)
         rows = method.materialize(functools.partial(pivot_rows, first, count), system)

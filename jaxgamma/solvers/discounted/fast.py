@@ -72,7 +72,9 @@ def search(task: Task, initial: Array | None, tie: int) -> PolicySearch:
         elif method.on_gpu:  # There, a sweep takes as many launches as an elimination does.
             start = best(task.reward)[1]
         else:  # These sweeps cost about as much as one elimination.
-            cycles = 1 + size // 8 if method.shared else 1 if method.has_lanes(size) else 2
+            cycles = 1 if method.has_lanes(size) else 2
+            if method.shared:
+                cycles = 1 + size // 8
             start = greedy(matrix, task.reward, extrapolated(matrix, task.reward, cycles), tie)
         return improve(start, zeros, task.reward, wanted, by_sweeps=False)
 
