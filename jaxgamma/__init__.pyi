@@ -1,5 +1,6 @@
 from . import examples as examples
 from . import plot as plot
+from .errors import InputError as InputError
 from .fitting.evidence import Choices as Choices
 from .fitting.evidence import Preferences as Preferences
 from .fitting.evidence import Segments as Segments

@@ -21,7 +21,7 @@ Counterexample(model key check inputs=)
 Fit(mdp params loss history converged at_edge steps)
 Gap(utility value regret predicted_utility)
 Hitting(probability time)
-MDP(transition reward discount available= *states= *actions= *ends=)
+MDP(transition reward discount available= *states= *actions= *ends= *terminal=)
 Operator(expect n_states n_actions params= *expect_policy=)
 Parametric(params build)
 Preferences(policies better worse *prefix= *weights= *starts=)
@@ -53,15 +53,15 @@ examples.slippery_cliff(discount=)
 falsify(claim *models= *inputs= *max_states= *max_actions= *seed= *progress=)
 fit(model evidence *optimizer= *max_steps= *progress= *penalty= *batch_size= *key= *validation=)
 from_gymnasium(env discount)
-from_log(source *discount= *columns= *interval= *encoding=)
+from_log(source *discount= *columns= *interval= *encoding= *states= *actions=)
 from_quantecon(ddp)
-from_rates(rates reward_rate= discount_rate= available= *states= *actions=)
+from_rates(rates reward_rate= discount_rate= available= *states= *actions= *terminal=)
 from_toolbox(P R discount available=)
 hitting(mdp policy target *avoid=)
 induced_chain(mdp policy)
-load(path *discount= *reward= *sheet= *columns= *values= *encoding=)
-markov_chain(transition reward= discount= *states=)
-occupancy(mdp policy start)
+load(path *discount= *reward= *sheet= *columns= *values= *encoding= *states= *actions=)
+markov_chain(transition reward= discount= *states= *terminal=)
+occupancy(mdp policy= start=)
 optimizing_mdp(mdp gamma *solution=)
 parallel(f)
 plot.discount(mdp ax=)
@@ -114,7 +114,7 @@ OPTIONS = {
 def public_names():
     for prefix, module in ("", jg), ("examples.", jg.examples), ("plot.", jg.plot):
         for name in module.__all__:
-            if callable(value := getattr(module, name)) and name != "Status":
+            if callable(value := getattr(module, name)) and name not in ("Status", "InputError"):
                 yield prefix + name, value
 
 
@@ -130,7 +130,12 @@ def arguments(value):
 def test_public_names_and_their_arguments():
     found = sorted(f"{name}({arguments(value)})" for name, value in public_names())
     assert found == PUBLIC.strip().splitlines()
-    assert set(jg.__all__) - dict(public_names()).keys() == {"Status", "examples", "paper_claims"}
+    assert set(jg.__all__) - dict(public_names()).keys() == {
+        "InputError",
+        "Status",
+        "examples",
+        "paper_claims",
+    }
     assert [s.name for s in sorted(jg.Status)] == [
         "OK",
         "UNBOUNDED",

@@ -56,7 +56,7 @@ def gridworld(
     )
     ahead = numbers[*np.moveaxis(cells[:, None] + 1 + np.array(list(MOVES.values())), -1, 0)]
     is_goal = np.isin(kinds, list(goals))
-    index = np.repeat(np.where((ahead < 0) | is_goal[:, None], own, ahead)[:, None], 4, 1)
+    index = np.repeat(np.where(ahead < 0, own, ahead)[:, None], 4, 1)
     chances = np.broadcast_to(np.where(np.eye(4, dtype=bool), 1 - slip, slip / 3), index.shape)
     rows: Any = Successors(index, chances)
     if size <= _DENSE_UP_TO:
@@ -64,21 +64,21 @@ def gridworld(
         np.add.at(rows, (own[..., None], np.arange(4)[:, None], index), chances)
         index = np.broadcast_to(own.T, rows.shape)
 
-    def by_step(name: str, given: Any, otherwise: float, at_a_goal: float) -> np.ndarray:
+    def by_step(name: str, given: Any, otherwise: float) -> Any:
         if not isinstance(given, Mapping):
-            return np.where(is_goal, at_a_goal, float(given))
+            return float(given)
         for kind in given.keys() - set(kinds):
             raise InputError(f"{name} has an entry for {kind!r}, but no open cell is of that kind.")
-        entered = np.array([given.get(kind, otherwise) for kind in kinds], float)
-        return np.where(is_goal[:, None, None], at_a_goal, entered[index])
+        return np.array([given.get(kind, otherwise) for kind in kinds], float)[index]
 
     paid = dict.fromkeys(set(goals) & set(kinds), 1.0) if reward is None else reward
     return MDP(
         rows,
-        by_step("reward", paid or 0, 0, 0),
-        by_step("discount", discount, _USUAL_DISCOUNT, 1),
+        by_step("reward", paid or 0, 0),
+        by_step("discount", discount, _USUAL_DISCOUNT),
         states=[f"r{row}c{column}" for row, column in cells],
         actions=MOVES,
+        terminal=is_goal if is_goal.any() else None,
     )
 
 

@@ -11,9 +11,17 @@ from jaxtyping import Array, Bool
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import as_array
-from jaxgamma.model.labels import Axis, Numbering, has_labels, in_order, is_pandas, labels_by_axis
+from jaxgamma.model.labels import (
+    Axis,
+    Numbering,
+    has_labels,
+    in_order,
+    is_pandas,
+    labels_by_axis,
+    with_names,
+)
 from jaxgamma.model.mdp import MDP
-from jaxgamma.model.naming import actions_of, numbered_policy, states_of, with_names
+from jaxgamma.model.naming import actions_of, numbered_policy, states_of
 from jaxgamma.model.policy import is_deterministic
 from jaxgamma.model.validation import Fault, at_fault, first_fault, non_negative, sums_to_one
 from jaxgamma.runtime.backend import xp

@@ -19,10 +19,9 @@ from jaxgamma.model.transitions.ragged import Ragged
 from jaxgamma.runtime.backend import host
 from jaxgamma.runtime.placement import to_host
 
-FORMAT_VERSION = 4
-"""Version 2 added ragged rows, 3 continuous time, and 4 `ends` and the rest of `Timing`.
-
-`save` writes the oldest version that suits.
+FORMAT_VERSION = 5
+"""Version 2 added ragged rows, 3 continuous time, 4 `ends` and the rest of `Timing`, and 5 the
+states that were declared terminal. `save` writes the oldest version that suits.
 """
 MAX_BYTES = 2**34
 """The most that an archive may hold, unpacked."""
@@ -40,6 +39,8 @@ def write_archive(path: PathLike, mdp: MDP, **extras: Any) -> None:
     arrays |= mdp._timing._asdict() if mdp._timing else {}
     arrays |= {} if mdp.ends is None else {"ends": mdp.ends}
     version = 4 if mdp._timing or "ends" in arrays else 2 if "starts" in arrays else 1
+    if mdp._declared is not None:
+        arrays["declared_terminal"], version = mdp._declared, 5
     with replacing(path) as file:
         np.savez(file, format_version=version, names=names, **arrays, **extras)
 
@@ -65,15 +66,19 @@ def read_archive(path: PathLike, discount: Any = None) -> tuple[MDP, dict[str, n
     names |= {name: arrays.pop(name) for name in ("states", "actions") if name in arrays}
     stored, index = arrays.pop("transition"), arrays.pop("index", None)
     rows: Any = stored if index is None else Successors(index, stored)
-    if version == 2 or (version in (3, 4) and "starts" in arrays):
+    if version == 2 or (version in (3, 4, 5) and "starts" in arrays):
         if index is None or "starts" not in arrays:
             raise InputError(f"it has format version {version}, but no arrays index and starts.")
         n_actions = max(np.atleast_1d(arrays["reward"]).shape[-1], 1)
         rows = Ragged.from_rows(arrays.pop("starts"), index, stored, n_actions)
     fields = arrays.pop("reward"), arrays.pop("discount"), arrays.pop("available", None)
+    if version == 5 and "declared_terminal" not in arrays:
+        raise InputError("it has format version 5, but no array declared_terminal.")
+    if version in (None, 5):
+        names["terminal"] = arrays.pop("declared_terminal" if version else "terminal", None)
     mdp = MDP(rows, *fields, **names, ends=arrays.pop("ends", None))
-    if version == 4 and discount is None and mdp.ends is not None:  # It allows for `ends` already.
-        mdp = unchecked(mdp, discount=MDP(rows, *fields).discount)
+    if version in (4, 5) and discount is None and mdp.ends is not None:
+        mdp = unchecked(mdp, discount=MDP(rows, *fields).discount)  # It allows for `ends` already.
     # Renormalising a second time could move a last bit, and a saved model comes back exactly.
     made = to_host(require_rows(mdp, "load"))
     if (
@@ -94,7 +99,7 @@ def read_archive(path: PathLike, discount: Any = None) -> tuple[MDP, dict[str, n
     mdp = unchecked(mdp, _originals=mdp._originals | kept)
     if version == 3:
         arrays |= _timing_of_version_3(mdp.reward.shape, saved_discount)
-    is_timed = version == 3 or (version == 4 and "duration" in arrays)
+    is_timed = version == 3 or (version in (4, 5) and "duration" in arrays)
     return timed(mdp, _pop_timing(arrays, mdp.reward.shape, version)) if is_timed else mdp, arrays
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,11 @@ from jaxgamma.io.log import read_log
 from jaxgamma.io.matrix import read_matrix
 from jaxgamma.io.reader import Transitions, read_table
 from jaxgamma.io.sheet import LOG, Sheet, Wanted
-from jaxgamma.io.table import model_of, table_rows
+from jaxgamma.io.table import in_order, model_of, table_rows
 from jaxgamma.io.workbook import read_workbook, write_workbook
 from jaxgamma.model.dynamics import require_rows
 from jaxgamma.model.mdp import MDP
+from jaxgamma.solvers.trajectories import Trajectory
 
 _WORKBOOKS = ".xlsx", ".xlsm"
 _OTHER_WORKBOOKS = ".xls", ".xlsb", ".ods", ".numbers"
@@ -91,6 +92,8 @@ def read(
     columns: Any = None,
     values: str | None = None,
     encoding: str | None = None,
+    states: Any = None,
+    actions: Any = None,
 ) -> tuple[MDP, dict[str, np.ndarray]]:
     """The model, and any other arrays saved with it. `usual_discount` is for a table with none."""
     name, suffix = _name_and_suffix(source)
@@ -101,12 +104,10 @@ def read(
         if values not in (None, *_VALUES):
             raise InputError(f"values is {values!r}, but it must be one of {', '.join(_VALUES)}.")
         if suffix == ".npz":
-            if wanted.columns or (sheet, values, encoding) != (None, None, None):
-                raise InputError(
-                    _NOT_A_TABLE
-                    if wanted.columns
-                    else "an archive takes no sheet, values or encoding."
-                )
+            if wanted.columns:
+                raise InputError(_NOT_A_TABLE)
+            if any(x is not None for x in (sheet, values, encoding, states, actions)):
+                raise InputError("an archive takes no sheet, values, encoding, states or actions.")
             return read_archive(source, discount)
         cells = _read_sheet(source, wanted, sheet, encoding)
         if cells.is_matrix and wanted.columns:
@@ -118,7 +119,9 @@ def read(
         )
         if discount is None and "reward" in found.numbers and "discount" not in found.numbers:
             discount = usual_discount
-        return model_of(_with_notices_of(cells, found), name, discount), {}
+        return model_of(
+            in_order(_with_notices_of(cells, found), states, actions), name, discount
+        ), {}
 
 
 def _with_notices_of(cells: Sheet, found: Transitions) -> Transitions:
@@ -134,6 +137,8 @@ def load(
     columns: Mapping[str, str] | None = None,
     values: str | None = None,
     encoding: str | None = None,
+    states: int | Iterable[Any] | None = None,
+    actions: int | Iterable[Any] | None = None,
 ) -> MDP:
     """Read a model from an `.npz` archive, a CSV or TSV file, an `.xlsx` sheet or a data frame.
 
@@ -159,6 +164,11 @@ def load(
         values: What the numbers are: `"probabilities"`, `"counts"` or `"rates"`. A column with the
             title `count` or `rate` says so itself, and so does a generator's negative diagonal.
         encoding: That of a text file. The default is UTF-8, UTF-16 or else Windows-1252.
+        states: The names of the states in their order, or their number if the names are 0, 1, 2, ….
+            A name that is not listed is an error. By default, a categorical column gives the order.
+            Otherwise whole numbers are in numeric order, and other names in the order in which they
+            appear.
+        actions: The same for the actions.
 
     Raises:
         ValueError: For a table that is bad or ambiguous, naming the row and the cause.
@@ -167,16 +177,18 @@ def load(
     >>> jg.load("cliff.csv").states
     ('low', 'middle', 'high')
     """
-    return read(path, discount, reward, sheet, None, columns, values, encoding)[0]
+    return read(path, discount, reward, sheet, None, columns, values, encoding, states, actions)[0]
 
 
 def from_log(
     source: Any,
     *,
-    discount: Any = 1.0,
+    discount: Any = None,
     columns: Mapping[str, str] | None = None,
     interval: Any = None,
     encoding: str | None = None,
+    states: int | Iterable[Any] | None = None,
+    actions: int | Iterable[Any] | None = None,
 ) -> MDP:
     """Estimate a model by counting the steps in a log.
 
@@ -191,13 +203,15 @@ def from_log(
     Args:
         source: A CSV, TSV or `.xlsx` file; a data frame of pandas or Polars; a list or a Series of
             states; or a list of such sequences.
-        discount: As for `MDP`.
+        discount: As for `MDP`. The default is the log's column `discount`, or else 1.
         columns: As for `load`.
         interval: The gap in time that is one step, so that longer gaps are not counted. It is a
             number or, for dates, a `timedelta` or text such as `"1 week"` or `"3 months"`. With
             `"any"`, every gap is a step. It is needed if visits seem to be missing: that is, if
             most gaps are the shortest one, and the others are multiples of it.
         encoding: As for `load`.
+        states: As for `load`.
+        actions: As for `load`.
 
     Raises:
         ValueError: For a bad row, or two rows with the same `id` and `time`.
@@ -208,7 +222,7 @@ def from_log(
     [[0.5 0.5]
      [1.  0. ]]
     """
-    return count_steps(source, discount, columns, interval, encoding)
+    return count_steps(source, discount, columns, interval, encoding, None, states, actions)
 
 
 def count_steps(
@@ -218,8 +232,12 @@ def count_steps(
     interval: Any,
     encoding: str | None,
     sheet: str | None = None,
+    states: Any = None,
+    actions: Any = None,
 ) -> MDP:
     """It is as deep in the stack as `read`, so that a notice points at the user's line."""
+    if isinstance(source, Trajectory):
+        raise InputError("A trajectory is no log yet. Write from_log(to_frame(mdp, trajectory)).")
     index = getattr(source, "index", None) if hasattr(source, "to_frame") else None
     if index is not None and (
         any(index.names)
@@ -239,15 +257,16 @@ def count_steps(
         cells = (
             read_sequences(source) if is_sequence else _read_sheet(source, wanted, sheet, encoding)
         )
-        return model_of(_with_notices_of(cells, read_log(cells, wanted, interval)), name, discount)
+        found = _with_notices_of(cells, read_log(cells, wanted, interval, discount is None))
+        discount = 1.0 if discount is None and "discount" not in found.numbers else discount
+        return model_of(in_order(found, states, actions), name, discount)
 
 
 def save(path: PathLike, mdp: MDP) -> None:
     """Write a model as `.npz`, `.csv`, `.tsv` or `.xlsx`, in a form that `load` reads.
 
-    An `.npz` archive keeps everything exactly, including batches. A table keeps the meaning of one
-    model. It numbers the actions in the order in which they appear, and drops any action that is
-    never available.
+    An `.npz` archive keeps everything exactly, including batches. A table keeps one model, with its
+    terminal states and with the order of its names, unless those are whole numbers out of order.
 
     An old file is replaced only when the new one is complete. If the format cannot hold the model,
     a `ValueError` is raised.

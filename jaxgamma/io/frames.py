@@ -25,7 +25,7 @@ def read_frame(frame: Any, wanted: Wanted) -> Sheet:
         cells = [_cells_of(x) for x in series]
     elif hasattr(frame, "lazy"):
         frame = frame.lazy().collect()
-        titles = frame.columns
+        titles, series = frame.columns, list(frame)
         cells = [x.to_numpy() if x.dtype.is_numeric() else x.to_list() for x in frame]
     else:
         kind = type(frame).__name__
@@ -35,7 +35,10 @@ def read_frame(frame: Any, wanted: Wanted) -> Sheet:
         )
     sheet = Sheet(
         list(map(as_text, titles)),
-        list(map(Column.of, cells)),
+        [
+            Column.of(x)._replace(categories=_categories(y))
+            for x, y in zip(cells, series, strict=True)
+        ],
         np.arange(len(frame)),
         "row",
         is_frame=True,
@@ -108,3 +111,9 @@ def _cells_of(series: Any) -> Any:
     if series.dtype.kind == "m":
         return np.asarray(series) / np.timedelta64(1, "s")
     return np.where(series.isna(), None, series.astype(object))
+
+
+def _categories(series: Any) -> tuple[str, ...]:
+    """Those of pandas' categorical, or of Polars' Enum. Polars' Categorical has no order."""
+    is_ordered = type(series.dtype).__name__ in ("CategoricalDtype", "Enum")
+    return tuple(map(as_text, series.dtype.categories.to_list())) if is_ordered else ()

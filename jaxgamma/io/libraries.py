@@ -118,8 +118,8 @@ def _from_labelled_toolbox(P: Any, R: Any, discount: Any, available: Any) -> MDP
     arguments = {"P": state_first("P", P), "R": state_first("R", R) if by_step else R}
     arguments |= {"discount": discount, "available": available}
     layouts = {"P": "AST", "R": "AST" if by_step else "SAT"}
-    *arrays, states, actions = without_labels(arguments, None, None, layouts)
-    return MDP(*arrays, states=states, actions=actions)
+    arrays, named = without_labels(arguments, None, None, layouts=layouts)
+    return MDP(*arrays, **named)
 
 
 def _is_stack(R: Any) -> bool:

@@ -11,6 +11,7 @@ from jaxgamma.io.reader import (
     Transitions,
     actions_in,
     in_order_of_appearance,
+    refuse_interest_rates,
     with_truth_as_numbers,
 )
 from jaxgamma.io.sheet import Column, Sheet, Wanted, lacking, spelling_of
@@ -28,7 +29,7 @@ class _Steps(NamedTuple):
     notices: list[str]
 
 
-def read_log(sheet: Sheet, wanted: Wanted, interval: Any) -> Transitions:
+def read_log(sheet: Sheet, wanted: Wanted, interval: Any, needs_discount: bool) -> Transitions:
     """With a column next_state, each row is a step. Otherwise a step joins two rows of one id."""
     if not Wanted().missing(sheet.titles):
         raise InputError("this is a table of probabilities, counts or rates. Read it with load.")
@@ -48,12 +49,18 @@ def read_log(sheet: Sheet, wanted: Wanted, interval: Any) -> Transitions:
     seen = np.flatnonzero(is_known["state"])
     parts = table.names("state", before), table.names(last, after), table.names("state", seen)
     states, (state, following, visited) = in_order_of_appearance(*parts)
-    _refuse_lookalikes(table, states, np.r_[state, following, visited], np.r_[before, after, seen])
+    if not table.categories()[0]:
+        _refuse_lookalikes(
+            table, states, np.r_[state, following, visited], np.r_[before, after, seen]
+        )
     actions, action = actions_in(table, before, len(before))
     pair = np.unique(state * (action.max() + 1) + action, return_inverse=True)[1]
     if "terminated" in table.columns:
         table.columns["terminated"] = with_truth_as_numbers(table.columns["terminated"])
-    numbers = table.numbers(sorted(table.columns.keys() & {"reward", "terminated"}), before)
+    names = "reward", *["discount"] * needs_discount, "terminated"
+    numbers = table.numbers([name for name in names if name in table.columns], before)
+    if "discount" in numbers:
+        refuse_interest_rates(table, numbers["discount"], before)
     numbers["probability"] = 1 / np.bincount(pair)[pair]
 
     def fault(step: int, text: str) -> InputError:
@@ -69,7 +76,15 @@ def read_log(sheet: Sheet, wanted: Wanted, interval: Any) -> Transitions:
         unused[before] = False
         notices += _of_rows(table, unused, f"an unused {name}, because no step leaves from there")
     return Transitions(
-        states, actions, state, action, following, numbers, fault, table.notices() + notices
+        states,
+        actions,
+        state,
+        action,
+        following,
+        numbers,
+        fault,
+        table.notices() + notices,
+        table.categories(),
     )
 
 

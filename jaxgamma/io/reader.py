@@ -10,6 +10,7 @@ import numpy as np
 from jaxgamma.errors import InputError
 from jaxgamma.io.numbers import Number, currencies_in, decimal_mark, parse, parse_plain
 from jaxgamma.io.sheet import (
+    DECLARED,
     LEAK,
     TIMES,
     Column,
@@ -29,7 +30,6 @@ class Transitions(NamedTuple):
     """Each array has one element for each transition. The probabilities of a pair sum to 1."""
 
     states: list[str]
-    """Those that have no transition of their own come last."""
     actions: list[str] | None
     """None for a chain."""
     state: np.ndarray
@@ -40,6 +40,8 @@ class Transitions(NamedTuple):
     fault: Callable[[int, str], InputError]
     """An error that names the place of a transition."""
     notices: list[str]
+    categories: tuple[tuple[str, ...], tuple[str, ...]] = (), ()
+    """The states and the actions in their order, if the columns of a frame give one."""
 
 
 class Columns:
@@ -78,6 +80,13 @@ class Columns:
             for i in np.flatnonzero(np.array(is_wrong)[codes])[:1]:
                 raise self.fault(np.arange(len(column.codes))[rows][i], f"{name} {text}")
         return list(map(unguard, texts)), codes
+
+    def categories(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        def of(*names: str) -> tuple[str, ...]:
+            columns = (self.columns[name] for name in names if name in self.columns)
+            return tuple(dict.fromkeys(x for column in columns for x in column.categories))
+
+        return of("state", "next_state"), of("action")
 
     def numbers(self, names: Iterable[str], rows: Any = None) -> dict[str, np.ndarray]:
         """The values of those columns, in all rows or in some."""
@@ -239,11 +248,19 @@ def read_table(
         for row in np.flatnonzero((rates["rate"] < 0) & (state != following))[:1]:
             raise table.fault(row, f"rate {table.columns['rate'].text(row)!r} is negative")
         return Transitions(
-            states, actions, state, action, following, rates, table.fault, table.notices()
+            states,
+            actions,
+            state,
+            action,
+            following,
+            rates,
+            table.fault,
+            table.notices(),
+            table.categories(),
         )
-    if "terminated" in table.columns:
-        table.columns["terminated"] = with_truth_as_numbers(table.columns["terminated"])
-    numbers = table.numbers(name for name in (*names, "terminated") if name in table.columns)
+    for name in table.columns.keys() & {"terminated", DECLARED}:
+        table.columns[name] = with_truth_as_numbers(table.columns[name])
+    numbers = table.numbers(x for x in (*names, "terminated", DECLARED) if x in table.columns)
     for row in np.flatnonzero(numbers.get("terminated", 0) > 1)[:1]:
         raise table.fault(row, "terminated must be true, false or a probability")
     for row in np.flatnonzero((numbers["probability"] > 1 + SUM_TOLERANCE) & (values != "counts"))[
@@ -254,11 +271,13 @@ def read_table(
             row, f"probability {cell!r} is above 1. For counts or rates, give values="
         )
     if "discount" in numbers:
-        _refuse_rates(table, numbers["discount"])
+        refuse_interest_rates(table, numbers["discount"], np.arange(len(state)))
     # Whoever picks one column as the reward knows that there are others.
     is_chosen = wanted.reward != "reward" and ("discount" in table.columns or not needs_discount)
     notices = [] if is_chosen else table.notices()
-    found = Transitions(states, actions, state, action, following, numbers, table.fault, notices)
+    found = Transitions(
+        states, actions, state, action, following, numbers, table.fault, notices, table.categories()
+    )
     if values == "counts":
         return from_counts(found)
     hint = "" if actions else ". If the model has several actions, the table needs a column action"
@@ -293,15 +312,15 @@ def _require_no_reward(table: Columns, wanted: Wanted) -> None:
         raise InputError(f"the header has no column {wanted.reward}.{hint if others else ''}")
 
 
-def _refuse_rates(table: Columns, discounts: np.ndarray) -> None:
+def refuse_interest_rates(table: Columns, discounts: np.ndarray, rows: np.ndarray) -> None:
     """Refuse a discount of 50% or less that is written in per cent. It may be an interest rate."""
     column = table.columns["discount"]
     if column.is_numeric:
         return
-    in_percent = np.array(["%" in cell for cell in column.distinct])[column.codes]
+    in_percent = np.array(["%" in cell for cell in column.distinct])[column.codes[rows]]
     all_zero = not discounts[in_percent].any()
-    for row in np.flatnonzero(in_percent & ((discounts > 0) & (discounts <= 0.5) | all_zero))[:1]:
-        share = discounts[row]
+    for i in np.flatnonzero(in_percent & ((discounts > 0) & (discounts <= 0.5) | all_zero))[:1]:
+        row, share = rows[i], discounts[i]
         raise table.fault(
             row,
             f"discount {column.text(row)!r} could be the factor {share:g}, or a rate, whose factor "

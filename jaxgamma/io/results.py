@@ -4,15 +4,18 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgamma.errors import InputError
 from jaxgamma.io.extras import from_extra
 from jaxgamma.io.table import table_columns
 from jaxgamma.model.arrays import as_array
+from jaxgamma.model.dynamics import step_discount
 from jaxgamma.model.labels import labels
-from jaxgamma.model.mdp import MDP
-from jaxgamma.model.policy import is_solution
+from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.replacement import discount_if_going_on
+from jaxgamma.model.solutions import in_order_of, is_solution
 from jaxgamma.solvers.trajectories import Trajectory
 
 
@@ -28,6 +31,7 @@ def to_frame(mdp: Any, solution: Any = None) -> Any:
     Any other result by state, such as that of `hitting`, has a column for each field. An array
     `[S]`, `[T,S]` or `[S,A]` has the column `value`. `to_frame(mdp, trajectory)` is a log of the
     steps of a `rollout`, which `from_log` can read. Without the model, it holds numbers for names.
+    In a table and in a log, the states and actions are categories, which keep the model's order.
 
     `to_frame(report)` takes a report of `verify(..., record=True)`. It has a row for each instance
     and claim, with the columns `instance`, `claim`, `verdict`, `error`, `tolerance` and `family`,
@@ -55,32 +59,66 @@ def to_frame(mdp: Any, solution: Any = None) -> Any:
     if mdp.batch_shape:
         raise InputError(f"A frame holds one model, not a batch {mdp.batch_shape}. Index it.")
     if solution is None:
-        return pandas.DataFrame(table_columns(mdp))
+        return _with_categories(pandas, table_columns(mdp), mdp)
     if isinstance(solution, Trajectory):
-        return pandas.DataFrame(_steps(solution, mdp))
-    is_solved = is_solution(solution)
-    return pandas.DataFrame((_by_state if is_solved else _by_field)(mdp, solution))
+        return _with_categories(pandas, _steps(solution, mdp), mdp)
+    if is_solution(solution):
+        return pandas.DataFrame(_by_state(mdp, in_order_of(mdp, solution, "solution")))
+    return pandas.DataFrame(_by_field(mdp, solution))
+
+
+def _with_categories(pandas: Any, columns: dict[str, Any], mdp: MDP) -> Any:
+    states, actions = labels(mdp.states, mdp.n_states), labels(mdp.actions, mdp.n_actions)
+    kinds = {"state": states, "action": actions, "next_state": states}
+    named = {name: pandas.Categorical(columns[name], names) for name, names in kinds.items()}
+    return pandas.DataFrame(columns | named)
 
 
 def _steps(path: Trajectory, mdp: MDP | None) -> dict[str, Any]:
     """A row for each step that was running."""
-    fields = {name: np.asarray(x).reshape(-1, x.shape[-1]) for name, x in path._asdict().items()}
+    shape = math.prod(path.state.shape[:-1]), path.state.shape[-1]
+    fields = {name: np.asarray(x).reshape(shape) for name, x in path._asdict().items()}
     for walker, step in np.argwhere(fields["state"] < 0)[:1]:
         raise InputError(f"Trajectory {walker} met an unavailable action at step {step}.")
     running = fields.pop("running")
+    goes_on = running[:, 1:] & (fields["state"][:, 1:] == fields["next_state"][:, :-1])
+    went_on, stopped = (
+        np.pad(x, ((0, 0), (0, 1)))[:, : shape[1]][running] for x in (goes_on, ~goes_on)
+    )
     columns: dict[str, Any] = dict(zip(("id", "time"), np.nonzero(running), strict=True))
     columns |= {name: x[running] for name, x in fields.items()}
-    if (ends := columns["discount"] == 0).any():
-        columns["terminated"] = ends
-    for name in ("state", "action", "next_state") if mdp else ():
-        assert mdp is not None
-        names, count = (
-            (mdp.actions, mdp.n_actions) if name == "action" else (mdp.states, mdp.n_states)
-        )
-        if columns[name].max(initial=0) >= count:
+    step, is_cut = (
+        [columns[name] for name in ("state", "action", "next_state")],
+        columns["discount"] == 0,
+    )
+    if mdp is None:  # Only a step that was seen to stop can have ended the episode.
+        kind = np.unique(step, axis=1, return_inverse=True)[1].ravel()
+        ended = is_cut & np.isin(kind, kind[stopped])
+    else:
+        counts = mdp.n_states, mdp.n_actions, mdp.n_states
+        if any(x.max(initial=0) >= count for x, count in zip(step, counts, strict=True)):
             raise InputError("This trajectory belongs to another model.")
-        columns[name] = np.array(labels(names, count), object)[columns[name]]
-    return columns
+        chance, discount = _ending_and_discount(mdp, *(x[is_cut] for x in step))
+        ended = is_cut.copy()
+        ended[is_cut] = (chance == 1) | (chance > 0) & ((discount > 0) | ~went_on[is_cut])
+        # A restart gives the step into a terminal state the discount 0, which is not the model's.
+        restarts = np.asarray(mdp.terminal)[step[2][is_cut]] & ~ended[is_cut]
+        columns["discount"][is_cut] = np.where(restarts, discount, 0)
+        states, actions = labels(mdp.states, mdp.n_states), labels(mdp.actions, mdp.n_actions)
+        for name, names in ("state", states), ("action", actions), ("next_state", states):
+            columns[name] = np.array(names, object)[columns[name]]
+    return columns | ({"terminated": ended} if ended.any() else {})
+
+
+def _ending_and_discount(mdp: MDP, *steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The probability that each step ends the episode, and its discount if it does not."""
+
+    def at_the_steps(x: Any) -> np.ndarray:
+        model = unchecked(mdp, discount=jnp.asarray(x))
+        return np.asarray(step_discount(model, *map(jnp.asarray, steps)))
+
+    discount = at_the_steps(discount_if_going_on(unchecked(mdp, _originals={})))
+    return 0 * discount if mdp.ends is None else at_the_steps(mdp.ends), discount
 
 
 def _by_field(mdp: MDP, result: Any) -> dict[str, Any]:

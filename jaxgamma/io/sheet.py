@@ -19,6 +19,8 @@ TIMES = "jump_duration", "discounted_jump_duration"
 LEAK = "one_minus_jump_discount"
 """A further column of such a model, if its discounts are so near 1 that they have lost digits."""
 
+DECLARED = "state_is_terminal"
+"""The column that marks the rows of the states that were declared terminal."""
 _OTHER_TITLES = {
     "state": ("from", "idstatefrom"),
     "next_state": ("to", "idstateto"),
@@ -74,6 +76,8 @@ class Column(NamedTuple):
     """Texts or, from a numeric column of a frame, an array of numbers."""
     codes: np.ndarray
     """For each row, the position of its cell among the distinct ones."""
+    categories: tuple[str, ...] = ()
+    """The names in their order, if the column of a frame gives one."""
 
     @classmethod
     def of(cls, cells: Any) -> "Column":
@@ -109,7 +113,7 @@ class Column(NamedTuple):
     def only(self, rows: np.ndarray) -> "Column":
         used, codes = np.unique(self.codes[rows], return_inverse=True)
         kept = self.distinct[used] if self.is_numeric else [self.distinct[i] for i in used.tolist()]
-        return Column(kept, codes)
+        return Column(kept, codes, self.categories)
 
 
 def _texts(cells: Iterable[Any]) -> list[str]:
@@ -170,6 +174,7 @@ class Wanted(NamedTuple):
         "idoutcome",
         *TIMES,
         LEAK,
+        DECLARED,
     )
     columns: tuple[tuple[str, str], ...] = ()
     """Each of our titles that the user has mapped to one of the file's."""
@@ -205,7 +210,7 @@ class Wanted(NamedTuple):
         return [name for name in self.required if name not in found]
 
 
-LOG = Wanted(("state",), ("id", "time", "next_state", "action", "reward", "terminated"))
+LOG = Wanted(("state",), ("id", "time", "next_state", "action", "reward", "discount", "terminated"))
 
 Rows = list[tuple[str, list[str]]]
 """The top rows of a file or a sheet, each with its place."""

@@ -1,6 +1,7 @@
 """A model as a list of transitions, in both directions."""
 
 import itertools
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +13,10 @@ from jaxgamma.errors import InputError
 from jaxgamma.io.archive import PathLike
 from jaxgamma.io.entries import Entries, Layout, require_shared_actions
 from jaxgamma.io.reader import Transitions
-from jaxgamma.io.sheet import LEAK, TIMES, spelling_of
-from jaxgamma.model.arrays import as_array
+from jaxgamma.io.sheet import DECLARED, LEAK, TIMES, as_text, spelling_of
+from jaxgamma.model.arrays import as_array, require_count
 from jaxgamma.model.dynamics import require_rows
-from jaxgamma.model.labels import labels, notice_of_terminal_states
+from jaxgamma.model.labels import check_names, labels, notice_of_terminal_states
 from jaxgamma.model.mdp import MDP, remembering, timed, unchecked
 from jaxgamma.model.rates import from_rates
 from jaxgamma.model.replacement import UNKNOWN, discount_if_going_on
@@ -23,6 +24,7 @@ from jaxgamma.model.timing import Timing
 from jaxgamma.runtime.backend import host
 
 _COLUMNS = "state", "action", "next_state", "probability", "reward", "discount"
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,100}")
 _DENSE_ENTRIES = 2**22  # A larger table loads as sparse rows.
 _SMALL_LEAK = 1e-4  # Below this, 1 − Γ has lost digits that a utility would show.
 
@@ -31,13 +33,73 @@ class TerminalNotice(UserWarning):
     """Some states of a table have no rows. The command lists terminal states in its own way."""
 
 
+def in_order(found: Transitions, states: Any, actions: Any) -> Transitions:
+    """With the states and the actions in the order that the user gave, or else a frame did.
+
+    Otherwise, names that are all whole numbers are in numeric order, and others keep theirs.
+    """
+
+    def renumbered(kind: str, names: list[str], given: Any, order: Any, *uses: np.ndarray) -> Any:
+        if given is not None:
+            given = (
+                range(require_count(f"{kind}s", given))
+                if hasattr(given, "__index__") and not np.ndim(given)
+                else given
+            )
+            order = check_names(
+                f"{kind}s", given if isinstance(given, str) else map(as_text, given), None
+            )
+            for number in np.flatnonzero(~np.isin(names, order))[:1]:
+                text = f"the {kind} {names[number]!r} is not listed in {kind}s"
+                rows = np.flatnonzero(np.any([x == number for x in uses], 0))
+                raise found.fault(rows[0], text) if len(rows) else InputError(f"{text}.")
+        elif not order and all(map(_WHOLE_NUMBER.fullmatch, names)):
+            order = sorted(names, key=int)
+        places = {name: i for i, name in enumerate(dict.fromkeys([*order, *names]))}
+        new = np.array([places[name] for name in names])
+        return list(places), *(new[x] for x in uses)
+
+    known, uses = found.categories, (found.state, found.next_state)
+    names, state, next_state = renumbered("state", found.states, states, known[0], *uses)
+    found = found._replace(states=names, state=state, next_state=next_state)
+    if found.actions is not None:
+        names, action = renumbered("action", found.actions, actions, known[1], found.action)
+        found = found._replace(actions=names, action=action)
+    elif actions is not None:
+        raise InputError("actions gives the order of the actions, but there is no column action.")
+    return found if states is None else found._replace(categories=(tuple(found.states), known[1]))
+
+
+def _rowless(found: Transitions) -> np.ndarray:
+    """The states that no transition leaves, which are terminal."""
+    return np.flatnonzero(np.bincount(found.state, minlength=len(found.states)) == 0)
+
+
 def model_of(found: Transitions, source: PathLike, discount: Any = None) -> MDP:
     """`source` names the table in notices."""
-    states, actions, state, action, next_state, numbers, fault, notices = found
+    states, actions, state, action, next_state, numbers, fault, notices, _ = found
+    ends, pairs = _rowless(found), (len(states), len(actions or [0]))
+    terminal = np.isin(
+        np.arange(len(states)), np.r_[ends, state[numbers.get(DECLARED, 0 * state) > 0]]
+    )
+    keywords = {
+        "states": states,
+        "actions": actions,
+        "terminal": terminal if terminal.any() else None,
+    }
+    if actions and not numbers.keys() & {"reward", "rate"}:
+        notices = [*notices, "the table has no column reward, so every reward is 0."]
+    for notice in [*notices, *_lookalikes(found, ends)]:
+        warnings.warn(f"{source}: {notice}", stacklevel=4)
+    if len(ends):
+        text = notice_of_terminal_states([states[s] for s in ends])
+        warnings.warn(f"{source}: {text} Nothing leaves them.", TerminalNotice, stacklevel=4)
     if "rate" in numbers:
-        for notice in _notices(found):
-            warnings.warn(f"{source}: {notice}", stacklevel=4)
-        mdp = _process_of(found)
+        available = np.zeros(pairs, bool)
+        available[state, action] = True
+        entries = Entries(state, action, next_state, numbers["rate"])
+        rates = Layout(entries, *pairs, sparse=pairs[0] ** 2 * pairs[1] > _DENSE_ENTRIES)
+        mdp = from_rates(rates.transition(), available=available, **keywords)
         return mdp if discount is None else mdp.replace(discount=discount)
     if discount is None and "discount" not in numbers:
         if "reward" in numbers:
@@ -47,14 +109,8 @@ def model_of(found: Transitions, source: PathLike, discount: Any = None) -> MDP:
         discount = 1.0
     if discount is not None:
         as_array("discount", discount)
-    if actions and "reward" not in numbers:
-        notices = [*notices, "the table has no column reward, so every reward is 0."]
-
-    # A state with no rows returns to itself, unpaid and undiscounted, under the first action.
-    ends, probability = np.arange(state.max() + 1, len(states)), numbers["probability"]
-    for notice in [*notices, *_lookalikes(found, len(ends))]:
-        warnings.warn(f"{source}: {notice}", stacklevel=4)
-    rows, pairs = (state, action, next_state, probability), (len(states), int(action.max()) + 1)
+    # A state with no rows returns to itself under the first action.
+    rows = state, action, next_state, (probability := numbers["probability"])
     entries = Entries(
         *map(np.concatenate, zip(rows, (ends, 0 * ends, ends, np.ones(len(ends))), strict=True))
     )
@@ -86,9 +142,7 @@ def model_of(found: Transitions, source: PathLike, discount: Any = None) -> MDP:
             discount /= np.where((share := layout.average(goes_on)) > 0, share, 1)
     elif discount is None:
         discount = by_pair(numbers["discount"][first], 0.0, 1)
-    elif np.ndim(discount) == 0:
-        discount = by_pair(discount, discount * 1.0, 1)
-    mdp = MDP(layout.transition(), reward, discount, states=states, actions=actions, ends=ending)
+    mdp = MDP(layout.transition(), reward, discount, ends=ending, **keywords)
     if (differs("reward") | differs("discount")).any():
         mdp = remembering(mdp, layout.average(np.append(paid, np.zeros(len(ends))), absent=UNKNOWN))
     if TIMES[0] in numbers:
@@ -100,48 +154,24 @@ def model_of(found: Transitions, source: PathLike, discount: Any = None) -> MDP:
         zeros = 0 * duration
         leak = by_pair(numbers[LEAK][first], 0.0, 0) if LEAK in numbers else zeros
         mdp = timed(mdp, Timing._make([duration, discounted, zeros, leak, zeros]), repaid=True)
-    if len(ends):
-        text = notice_of_terminal_states(states[ends[0] :])
-        warnings.warn(f"{source}: {text} Nothing leaves them.", TerminalNotice, stacklevel=4)
     return mdp
 
 
-def _notices(found: Transitions) -> list[str]:
-    """Of a table of rates."""
-    ends = found.states[found.state.max() + 1 :]
-    terminal = [f"{notice_of_terminal_states(ends)} Nothing leaves them."] if ends else []
-    return [*found.notices, *_lookalikes(found, len(ends)), *terminal]
-
-
-def _process_of(found: Transitions) -> MDP:
-    """From rates. A state with no rows stays where it is."""
-    pairs = len(found.states), int(found.action.max()) + 1
-    available = np.zeros(pairs, bool)
-    available[found.state, found.action] = True
-    available[~available.any(1), 0] = True
-    entries = Entries(found.state, found.action, found.next_state, found.numbers["rate"])
-    rates = Layout(entries, *pairs, sparse=pairs[0] ** 2 * pairs[1] > _DENSE_ENTRIES).transition()
-    return from_rates(rates, available=available, states=found.states, actions=found.actions)
-
-
-def _lookalikes(found: Transitions, n_ends: int) -> Iterator[str]:
+def _lookalikes(found: Transitions, rowless: np.ndarray) -> Iterator[str]:
     """A slip in a next state's name would quietly make a terminal state."""
-
-    if not n_ends:
+    if not len(rowless) or found.categories[0]:
         return
-    states, n_listed = found.states, len(found.states) - n_ends
-    spellings = {spelling_of(name): name for name in states[:n_listed]}
+    spellings = {spelling_of(found.states[s]): found.states[s] for s in np.unique(found.state)}
     unpadded = {key.lstrip("0"): name for key, name in spellings.items()}
-    for number, name in enumerate(states[n_listed:], n_listed):
-        if twin := spellings.get(spelling_of(name)):
+    for number in rowless:
+        spelling = spelling_of(name := found.states[number])
+        if twin := spellings.get(spelling):
             raise found.fault(
                 int(np.argmax(found.next_state == number)),
                 f"the next state {name!r} has no rows, but looks like the state {twin!r}. Spell "
                 "them alike or, if it is a terminal state of its own, give it a distinct name",
             )
-        if twin := unpadded.get(
-            spelling_of(name).lstrip("0")
-        ):  # 01 and 001 may well be two states.
+        if twin := unpadded.get(spelling.lstrip("0")):  # 01 and 001 may well be two states.
             yield f"{name!r} has no rows, so it is terminal. Did you mean {twin!r}?"
 
 
@@ -156,10 +186,13 @@ def table_columns(mdp: MDP) -> dict[str, list[Any]]:
         for known, column in zip((states, actions, states), steps[:3], strict=True)
     )
     paid = mdp._originals.get("reward", mdp.reward)
-    reward = paid if paid.shape == rows.probability.shape else mdp.reward
+    reward: Any = paid if paid.shape == rows.probability.shape else mdp.reward
+    reward = np.where(reward == UNKNOWN, 0, reward)  # A new terminal state's return has none.
     discount = discount_if_going_on(unchecked(mdp, _originals={}))
     numbers = (steps.pick(x).astype(float).tolist() for x in (rows.probability, reward, discount))
     columns = dict(zip(_COLUMNS, [*names, *numbers], strict=True))
+    if mdp._declared is not None and mdp._declared.any():
+        columns[DECLARED] = mdp._declared[steps.state].tolist()
     if mdp.ends is not None:
         ends = steps.pick(mdp.ends)
         columns["terminated"] = ends.astype(bool if np.isin(ends, (0, 1)).all() else float).tolist()
@@ -188,4 +221,13 @@ def table_rows(mdp: MDP) -> Iterator[tuple[Any, ...]]:
     if lost := [x for x in names if not x or x != x.strip() or "\r" in x or "\0" in x]:
         raise InputError(f"the name {lost[0]!r} cannot be kept in a table. Save as .npz.")
     columns = table_columns(mdp)
-    return itertools.chain([tuple(columns)], zip(*columns.values(), strict=True))
+    rows = zip(*columns.values(), strict=True)
+    actions = labels(mdp.actions, mdp.n_actions)
+    if tuple(dict.fromkeys(columns["action"])) == actions:
+        return itertools.chain([tuple(columns)], rows)
+    # Actions are numbered as they appear. So the first state lists all, and pays −inf for some.
+    first = list(itertools.islice(rows, columns["state"].count(state := columns["state"][0])))
+    lacking = set(actions) - {row[1] for row in first}
+    first += [(state, action, state, 1.0, -np.inf, *first[0][5:]) for action in lacking]
+    places = {name: i for i, name in enumerate(actions)}
+    return itertools.chain([tuple(columns)], sorted(first, key=lambda row: places[row[1]]), rows)

@@ -134,6 +134,7 @@ def write_workbook(path: PathLike, rows: Iterable[Sequence[Any]]) -> None:
             raise InputError(f"a sheet holds {_MOST_ROWS:,} rows. Save as .csv or .npz.")
         for column, value in enumerate(row, 1):
             cell = book.active.cell(n, column)
+            value = "-inf" if value == -math.inf else value  # A sheet has no such number.
             try:
                 # An apostrophe of the name's own must not be taken for a guard when it is read.
                 cell.value = guard(value) if str(value).startswith("'") else value

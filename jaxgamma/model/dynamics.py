@@ -124,7 +124,8 @@ def in_full(mdp: MDP) -> MDP:
 def with_constant_discount(mdp: MDP, gamma: Array | float) -> MDP:
     """The ordinary MDP with the same T and R, in which no state or step ends the episode."""
     discount = xp.full_like(mdp.reward, gamma)
-    return unchecked(mdp, discount=discount, terminal=xp.zeros_like(mdp.terminal), ends=None)
+    terminal = xp.zeros_like(mdp.terminal)
+    return unchecked(mdp, discount=discount, terminal=terminal, ends=None, _declared=None)
 
 
 def leak(mdp: MDP) -> Float[Array, "S A"]:
@@ -174,7 +175,7 @@ def step_reward(mdp: MDP, state: Array, action: Array, following: Array) -> Arra
         own = xp.where(
             form.at_steps((~known).astype(given.dtype), state, action, following) == 0, own, xp.nan
         )
-    return xp.where((following < 0) | xp.isnan(mean), mean, own)
+    return xp.where((following < 0) | xp.isnan(mean) | mdp.terminal[state], mean, own)
 
 
 def transition_rows(mdp: MDP) -> Any:

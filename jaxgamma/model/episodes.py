@@ -40,6 +40,7 @@ def with_copies(mdp: MDP) -> MDP:
             None,
             {},
             mdp._timing and jax.tree.map(lambda *x: extended(mdp, *x), mdp._timing, of_a_copy),
+            None,
         ),
     )
 

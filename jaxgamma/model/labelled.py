@@ -22,32 +22,39 @@ from jaxgamma.model.labels import (
     from_polars,
     has_labels,
     in_order,
+    is_pandas,
     labels_by_axis,
     names_from,
     notice_of_terminal_states,
 )
+from jaxgamma.model.terminal import declared_states
 from jaxgamma.model.transitions import form_of
+from jaxgamma.runtime.placement import known_value
 
 
 def without_labels(
     arguments: Mapping[str, Any],
     states: Iterable[Any] | None,
     actions: Iterable[Any] | None,
+    terminal: Any = None,
     layouts: Mapping[str, str] | None = None,
-    no_discount: float = 1.0,
-) -> tuple[Any, ...]:
-    """The arguments as `MDP` takes arrays, and then the states and the actions.
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments as `MDP` takes arrays, and its keywords `states`, `actions` and `terminal`.
 
     Args:
         arguments: The transition, reward, discount, available and perhaps ends, in that order, by
             the names that messages should use.
         states: The names that the user gave, if any. Otherwise labels name the states.
         actions: The same for the actions.
+        terminal: As for `MDP`. The states that have no row are added.
         layouts: The layouts other than "SAT", for the arguments that have labels.
-        no_discount: The discount of a terminal state.
     """
     if not any(map(has_labels, arguments.values())):
-        return *arguments.values(), states, actions
+        return list(arguments.values()), {
+            "states": states,
+            "actions": actions,
+            "terminal": terminal,
+        }
     arguments = {name: from_polars(x) for name, x in arguments.items()}
     layouts = dict.fromkeys(arguments, "SAT") | dict(layouts or {})
     first, transition = next(iter(arguments.items()))
@@ -62,38 +69,72 @@ def without_labels(
     else:
         *batch, n_states, n_actions, _ = form_of(transition).checked_shape()
         rank, found = len(batch), {"S": n_states, "A": n_actions}
-    others = [_labels_of(x, rank, layouts[name]) for name, x in list(arguments.items())[1:]]
-    states = check_names("states", states, None) or _state_names(first, found, others)
+    states = check_names("states", states, None)
+    ranks = {name: _batch_axes(name, x, rank, states, found) for name, x in arguments.items()}
+    ranks[first] = rank
+    others = [_labels_of(x, ranks[name], layouts[name]) for name, x in list(arguments.items())[1:]]
+    states = states or _state_names(first, found, others)
     actions = check_names("actions", actions, None) or _names("A", found, others)
     by_state = Numbering("state", states, _count(found, "ST", states))
     by_action = Numbering("action", actions, _count(found, "A", actions))
     check_names("states", states, by_state.count)
     check_names("actions", actions, by_action.count)
 
+    stops = known_value(declared_states(by_state, terminal))
+    stopped = (
+        () if stops is None else np.flatnonzero(np.reshape(stops, (-1, by_state.count)).all(0))
+    )
+
     def axis(kind: str, name: str) -> Axis:
-        """Every argument may leave out what the transition leaves out."""
+        """Every argument may leave out the terminal states, and what the transition leaves out."""
         numbering = by_action if kind == "A" else by_state
         listed, every = found.get(kind), range(numbering.count)
-        if name == first or not isinstance(listed, list):
-            return Axis(numbering, every if name == first and kind != "A" else ())
-        return Axis(numbering, set(every) - set(numbering.positions(listed, first)))
+        if name == first:
+            return Axis(numbering, () if kind == "A" else every)
+        given = numbering.positions(listed, first) if isinstance(listed, list) else every
+        return Axis(numbering, set(every) - set(given) | set(stopped if kind == "S" else ()))
 
     arrays, steps = [], None
     for name, x in arguments.items():
         if has_labels(x):
-            layout = layouts[name][: max(count_axes(x) - rank, 0)]
+            layout = layouts[name][: max(count_axes(x) - ranks[name], 0)]
             fill = 0 if name in (first, "available") else np.nan
             ordered = in_order(name, x, [axis(kind, name) for kind in layout], fill)
-            x, given = (_rearranged(array, layout) for array in ordered)
+            shared = (None,) * (rank - ranks[name])
+            x, given = (_rearranged(array[shared], layout) for array in ordered)
             steps = given if name == first else steps
         arrays.append(x)
     if steps is not None:
-        arrays = _completed(dict(zip(arguments, arrays, strict=True)), steps, by_state, no_discount)
-    return *arrays, states, actions
+        arrays = _completed(dict(zip(arguments, arrays, strict=True)), steps)
+        terminal = _with_rowless_states(terminal, first, steps, by_state)
+    return arrays, {"states": states, "actions": actions, "terminal": terminal}
 
 
 Found = dict[str, Any]
 """For each letter of a layout, the distinct labels in order of appearance, or else a length."""
+
+
+def _batch_axes(name: str, x: Any, rank: int, states: Any, found: Found) -> int:
+    """How many of an argument's axes are batch axes: all `rank` of them, or none.
+
+    A Series goes by state, and so does a frame whose rows are labelled by states. The whole batch
+    shares it. Only a Series that has no labels of its own may hold a number for each instance.
+    """
+    if not rank or not is_pandas(x):
+        return rank
+    rows = x.index.get_level_values(0)
+    is_default = rows.dtype.kind == "i" and np.array_equal(rows, range(len(rows)))
+    known = states or (isinstance(found["S"], list) and list(map(str, found["S"])))
+    if count_axes(x) > 1:
+        return 0 if known and not is_default and set(map(str, rows)) <= set(known) else rank
+    if is_default and len(x) != _count(found, "ST", states):
+        return rank
+    if is_default and known and set(known) != set(map(str, rows)):
+        raise InputError(
+            f"{name} is a Series with no labels, which could go by state or by instance. Label it "
+            f"by state, or for a batch, write {name}.to_numpy()."
+        )
+    return 0
 
 
 def _labels_of(x: Any, rank: int, layout: str) -> Found:
@@ -144,49 +185,34 @@ def _rearranged(x: Any, layout: str) -> Any:
     return x[..., None, :] if layout == "ST" else x.swapaxes(-3, -2) if layout == "AST" else x
 
 
-def _completed(
-    arguments: dict[str, Any], given: np.ndarray, states: Numbering, no_discount: float
-) -> list[Any]:
-    """An action with no row is unavailable, and a state with no row is terminal.
+def _completed(arguments: dict[str, Any], given: np.ndarray) -> list[Any]:
+    """An action with no row is unavailable. `given` marks the entries that the transition had."""
+    transition = next(iter(arguments.values()))
 
-    `given` marks the entries of the transition that the user gave.
-    """
-    (first, transition), (second, reward), (third, discount), *_ = arguments.items()
-    available = arguments["available"]
-    has_row: Any = given.any(-1)
-    ends = ~has_row.any(-1)
-    for *_, s in np.argwhere(ends & ~given.any((-3, -2)))[:1]:
-        raise InputError(f"{first} has no row and no column for the state {states.names[s]!r}.")
-
-    def complete(name: str, x: Any, at_the_end: float) -> Any:
-        array = as_array(name, x)
-        module = jnp if isinstance(array, jax.Array) else np
-        if array.shape == transition.shape:  # What a step that cannot happen holds does not matter.
-            array = module.where(module.isnan(array) & (transition == 0), 0, array)
-        elif not ends.any():
+    def complete(name: str, x: Any) -> Any:
+        """What a step that cannot happen holds does not matter."""
+        if x is None or (array := as_array(name, x)).shape != transition.shape:
             return x
-        array = array.reshape(array.shape + (1,) * (transition.ndim - array.ndim))
-        try:
-            return module.where(ends[..., None, None], at_the_end, array)
-        except ValueError:
-            return x  # The constructor names the shapes.
+        module = jnp if isinstance(array, jax.Array) else np
+        return module.where(module.isnan(array) & (transition == 0), 0, array)
 
-    paid = as_array(second, reward)
-    if paid.shape[: ends.ndim] == ends.shape and not isinstance(paid, jax.core.Tracer):
-        nonzero = (np.nan_to_num(paid, neginf=0) != 0).reshape(*ends.shape, -1).any(-1)
-        for *_, s in np.argwhere(ends & nonzero)[:1]:
-            raise InputError(
-                f"{second} is not 0 in the state {states.names[s]!r}, which is terminal because "
-                f"{first} has no row for it. Give it a row, or no reward."
-            )
-    reward, discount = complete(second, reward, 0.0), complete(third, discount, no_discount)
-    rest = [x if x is None else complete("ends", x, 0) for x in list(arguments.values())[4:]]
-    if has_row.all():
-        return [transition, reward, discount, available, *rest]
-    stays = ends[..., None] & (np.arange(has_row.shape[-1]) == 0)
-    if ends.any():
-        names = [states.names[s] for s in np.unique(np.nonzero(ends)[-1])]
-        warnings.warn(f"{first}: {notice_of_terminal_states(names)}", stacklevel=4)
-    returns = stays[..., None] & np.eye(states.count, dtype=bool)[:, None]
-    mask = has_row if available is None else has_row & (as_array("available", available) != 0)
-    return [transition + returns, reward, discount, mask | stays, *rest]
+    completed = {name: complete(name, x) for name, x in list(arguments.items())[1:]}
+    available, has_row = arguments["available"], given.any(-1)
+    if not has_row.all():
+        listed = True if available is None else as_array("available", available) != 0
+        available = has_row & listed
+    return [transition, *(completed | {"available": available}).values()]
+
+
+def _with_rowless_states(terminal: Any, name: str, given: np.ndarray, states: Numbering) -> Any:
+    """`terminal`, and the states that have a column but no row."""
+    declared, rowless = declared_states(states, terminal), ~given.any((-2, -1))
+    if declared is not None and known_value(declared) is not None:
+        rowless = rowless & ~np.asarray(declared)
+    if not rowless.any():
+        return terminal
+    for *_, s in np.argwhere(rowless & ~given.any((-3, -2)))[:1]:
+        raise InputError(f"{name} has no row and no column for the state {states.names[s]!r}.")
+    names = [states.names[s] for s in np.unique(np.nonzero(rowless)[-1])]
+    warnings.warn(f"{name}: {notice_of_terminal_states(names)}", stacklevel=4)
+    return rowless if declared is None else rowless | declared

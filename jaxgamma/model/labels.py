@@ -5,9 +5,11 @@ import difflib
 import functools
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgamma.errors import InputError
@@ -246,3 +248,52 @@ def notice_of_terminal_states(names: Sequence[str], most: int = 100) -> str:
     """A misspelt next state becomes a terminal state, so the user is told which they are."""
     more = f", and {len(names) - most:,} more" if len(names) > most else ""
     return printable(f"Terminal states: {', '.join(names[:most]) or 'none'}{more}.")
+
+
+def with_names(x: Any) -> np.ndarray | None:
+    """An array of objects, if `x` has text in it."""
+    if isinstance(x, np.ndarray):
+        return x.astype(object) if x.dtype.kind in "OUT" else None
+    leaves = jax.tree.leaves(x.to_list() if hasattr(x, "to_list") else x)
+    return np.array(x, object) if any(isinstance(leaf, str) for leaf in leaves) else None
+
+
+def has_names(x: Any) -> bool:
+    return with_names(x) is not None
+
+
+def numbered(numbering: Numbering, x: Any, name: str) -> Any:
+    """States or actions, given by name or by number, as a signed integer array."""
+    kind, x = numbering.kind, x.to_numpy() if is_pandas(x) else x
+    if (named := with_names(x)) is not None:
+        return np.vectorize(lambda key: numbering.position(key, name), otypes=[int])(named)
+    numbers = as_array(name, x)
+    if not jnp.issubdtype(numbers.dtype, jnp.integer):
+        raise InputError(f"{name} must be names or integers, not {numbers.dtype}.")
+    if not isinstance(numbers, jax.core.Tracer) and numbers.size:
+        numbering.require_unambiguous(int(np.ravel(numbers)[0]), name)
+        for wrong in np.extract((numbers < 0) | (numbers >= numbering.count), numbers)[:1]:
+            raise InputError(f"{name} is {wrong}, but the {kind}s are 0 to {numbering.count - 1}.")
+    return numbers if numbers.dtype.kind == "i" else numbers.astype(np.int32)
+
+
+def state_mask(states: Numbering, given: Any, name: str) -> Any:
+    """Booleans `[...,S]`, from a state, a list of states or a mask."""
+    given, size = list(given) if isinstance(given, Set | range) else given, states.count
+    if has_labels(given) and np.asarray(given).dtype == bool:
+        return in_order(name, given, [Axis(states, range(size))], 0)[0] > 0
+    given = given.to_numpy() if is_pandas(given) else given
+    if not has_names(given) and (array := as_array(name, given)).dtype == bool:
+        if array.shape[-1:] != (size,):
+            raise InputError(f"{name} has shape {array.shape}, but a mask must be [..., {size}].")
+        return array
+    if not has_names(given) and not array.size:
+        return np.zeros(size, bool)
+    numbers = numbered(states, given, name)
+    if numbers.ndim > 1:
+        raise InputError(f"{name} must be a state or a list of them. For a batch, give booleans.")
+    if isinstance(numbers, jax.core.Tracer):
+        return (numbers.reshape(-1, 1) == np.arange(size)[None]).any(0)
+    if numbers.size == size > 2 and numbers.max() <= 1 and not has_names(given):
+        raise InputError(f"{name} could be a mask or a list of states. For a mask, give booleans.")
+    return np.isin(np.arange(size), numbers)

@@ -12,12 +12,17 @@ from jaxgamma.model.labels import count_axes, has_labels
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.transitions import form_of
 from jaxgamma.model.transitions.full import Full
-from jaxgamma.model.validation import SUM_TOLERANCE
+from jaxgamma.model.validation import EMPTY_ROW, SUM_TOLERANCE
 from jaxgamma.runtime.placement import known_value
 
 
 def markov_chain(
-    transition: Any, reward: Any = 0.0, discount: Any = 1.0, *, states: Iterable[Any] | None = None
+    transition: Any,
+    reward: Any = 0.0,
+    discount: Any = 1.0,
+    *,
+    states: Iterable[Any] | None = None,
+    terminal: Any = None,
 ) -> MDP:
     """A Markov chain, as a model with one action.
 
@@ -30,6 +35,7 @@ def markov_chain(
         discount: A number, or the batch axes followed by `[]`, `[S]` or `[S,S]`. `[S]` goes by
             the current state, and `[1,S]` by the next state.
         states: Names for the states.
+        terminal: As for `MDP`.
 
     >>> chain = jg.markov_chain([[0.5, 0.5], [0.5, 0.5]], reward=[1, 3], discount=0.95)
     >>> print(jg.evaluate(chain).round(2))
@@ -54,10 +60,12 @@ def markov_chain(
 
     given = {"transition": transition, "reward": reward, "discount": discount}
     arguments = {name: with_action(name, x) for name, x in given.items()} | {"available": None}
-    *arrays, states, _ = without_labels(arguments, states, None, dict.fromkeys(given, "ST"))
+    arrays, named = without_labels(arguments, states, None, terminal, dict.fromkeys(given, "ST"))
     try:
-        return MDP(*arrays, states=states)
+        return MDP(*arrays, **named)
     except InputError as error:
+        if EMPTY_ROW in str(error):  # A chain has no other way out.
+            raise InputError(f"{str(error).partition(EMPTY_ROW)[0]}{EMPTY_ROW}.") from None
         if advice := " sums to " in str(error) and _advice_on_sums(arrays[0]):
             raise InputError(f"{str(error).split('. If')[0]}. {advice}") from None
         raise

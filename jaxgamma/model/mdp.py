@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxgamma.errors import InputError
 from jaxgamma.model.display import model_rows, summary
 from jaxgamma.model.labelled import without_labels
-from jaxgamma.model.labels import check_names, has_labels
+from jaxgamma.model.labels import Numbering, check_names, has_labels
 from jaxgamma.model.replacement import (
     UNKNOWN,
     carry_over,
@@ -20,6 +20,14 @@ from jaxgamma.model.replacement import (
     discount_if_going_on,
     originals_of,
     rederived,
+    reward_beside,
+)
+from jaxgamma.model.terminal import (
+    at_rest,
+    declared_states,
+    goes_by_state,
+    staying_pairs,
+    with_room_to_stay,
 )
 from jaxgamma.model.timing import Timing
 from jaxgamma.model.transitions import form_of
@@ -37,7 +45,8 @@ from jaxgamma.runtime.placement import (
 from jaxgamma.text import html_table
 
 _ARGUMENTS = ("transition", "reward", "discount", "available", "ends")
-_CHILDREN = (*_ARGUMENTS[:4], "terminal", "ends", "_originals", "_timing")
+_CHILDREN = (*_ARGUMENTS[:4], "terminal", "ends", "_originals", "_timing", "_declared")
+_NAMED = ("states", "actions", "terminal")
 _SHOWN_STATES = 12
 
 
@@ -52,7 +61,7 @@ class MDP:
     A pandas Series, or a data frame of pandas or Polars, is matched by its labels. If you give no
     names, the labels also name the states and actions. A frame of transitions has a row for each
     state and action, and a column for each next state. A state that has a column but no row is
-    terminal.
+    declared terminal.
 
     Args:
         transition: The probabilities T, as an array `[...,S,A,S]`. Its leading axes are the batch
@@ -71,6 +80,11 @@ class MDP:
         ends: Booleans that mark the steps that end the episode, in any shape that `discount` may
             have. Such a step pays its reward, and its discount is 0. The process then stays in the
             state that it entered, and earns nothing. A number is the probability of ending.
+            A step that is sure to end may have an empty row, and then stays where it is.
+        terminal: A state or a list of states, by name or by number; or booleans `[...,S]`. No step
+            is taken from such a state, so its rows of `transition` may be empty. A discount, a
+            single reward for all steps and a reward by next state skip it. A reward `[S]` or
+            `[S,A]` must be 0 there. It stays terminal under `replace`, `stack`, `save` and `load`.
 
     Raises:
         ValueError: For a wrong shape or a bad value. The message names the place. Under `jit`, a
@@ -98,6 +112,8 @@ class MDP:
     """The probability that each step ends the episode, which `discount` allows for; or None."""
     _timing: Timing | None = None
     """Only a model in continuous time has it."""
+    _declared: Bool[Array, "... S"] | None = None
+    """The states that were declared terminal, and do not merely happen to be."""
 
     def __init__(
         self,
@@ -109,28 +125,51 @@ class MDP:
         states: Iterable[Any] | None = None,
         actions: Iterable[Any] | None = None,
         ends: Any = None,
+        terminal: Any = None,
     ) -> None:
         arguments = zip(_ARGUMENTS, (transition, reward, discount, available, ends), strict=True)
-        transition, reward, discount, available, ends, states, actions = without_labels(
-            dict(arguments), states, actions
-        )
-        form = form_of(transition)
+        arrays, named = without_labels(dict(arguments), states, actions, terminal)
+        self._build(*arrays, **named)
+
+    def _build(
+        self,
+        transition: Any,
+        reward: Any,
+        discount: Any,
+        available: Any,
+        ends: Any,
+        states: Any,
+        actions: Any,
+        terminal: Any,
+        has_new_rows: bool = True,
+    ) -> None:
+        """From arguments that have no labels. Rows that are not new are not checked again."""
+        may_stay = terminal is not None or ends is not None
+        form = form_of(with_room_to_stay(transition) if may_stay else transition)
         reward, discount = form.accepted("reward", reward), form.accepted("discount", discount)
         ends = None if ends is None else form.accepted("ends", ends)
         checked = form.stand_in(reward, discount, ends)
-        given = check_arguments(checked.rows, reward, checked.discount, available, checked.ends)
-        n_states, n_actions = given.available.shape[-2:]
+        n_states, n_actions = checked.rows.checked_shape()[-3:-1]
         names = check_names("states", states, n_states), check_names("actions", actions, n_actions)
+        terminal = declared_states(Numbering("state", names[0], n_states), terminal)
+        others = reward, checked.discount, available, checked.ends, terminal
+        given = check_arguments(checked.rows, *others)
+        has_new_rows |= getattr(checked.rows.probability, "dtype", None) != given.reward.dtype
         with host(concrete := is_cheap_to_read(given)):
-            given = to_host(given) if concrete else snapshot(given)
-            (rows, mean_reward, discount, *masks, ends), valid = normalise(given)
+            fetched = to_host if concrete else snapshot
+            given = fetched(given)
+            if (stays := staying_pairs(given) if has_new_rows else None) is not None:
+                given = fetched(check_arguments(given.rows.staying(stays), *others))
+            given = at_rest(given, goes_by_state(reward, checked.rows))
+            (rows, mean_reward, discount, *masks, ends), valid = normalise(given, has_new_rows)
             if not isinstance(valid, jax.core.Tracer) and not np.all(valid):
                 raise InputError(explain(given, *names))
-            rows, discount, ends = checked.stored(rows, discount, ends)
+            rows, discount, ends = checked.stored(rows, discount, ends, stays)
             originals = originals_of(
                 given, reward=reward, discount=checked.discount, ends=checked.ends
             )
-        arrays = rows, mean_reward, discount, *masks, ends, originals, None
+        rows = rows if has_new_rows else transition
+        arrays = rows, mean_reward, discount, *masks, ends, originals, None, given.terminal
         self._set(names, to_device(arrays, like=(checked.rows,)) if concrete else arrays)
 
     def _set(self, names: tuple[Any, Any], arrays: Iterable[Any]) -> None:
@@ -167,7 +206,8 @@ class MDP:
         The copy is checked again, and an invalid instance stays invalid. A reward that was given by
         next state is averaged over the new transitions. If those need a reward that the model was
         never given, you must pass `reward` too. The steps that end an episode keep their discount
-        of 0. To change which steps those are, pass both `ends` and `discount`.
+        of 0. To change which steps those are, pass both `ends` and `discount`. The states that were
+        declared terminal stay so, until `terminal=()` releases them.
 
         The new arguments may be batches, if the model has an axis for them. For one environment
         under many discounts, write `mdp[None].replace(discount=gammas)`.
@@ -179,31 +219,52 @@ class MDP:
             raise InputError(
                 "The steps that ended the episode have no discount. Give discount too."
             )
+        if unknown := fields.keys() - {*_ARGUMENTS, *_NAMED}:
+            raise TypeError(f"replace() got an unexpected keyword argument {min(unknown)!r}")
         new = self._rebuilt(self._without_labels(fields))
-        repaid = "reward" in fields or ("transition" in fields and "reward" in self._originals)
+        repaid = bool(fields.keys() & {"reward", "terminal"})
+        repaid |= "transition" in fields and "reward" in self._originals
         if repaid and not fields.keys() >= {"transition", "reward", "discount"}:
             new = _invalid_like(self, new)
         if self._timing is None or new.reward.shape[-2:] != self.reward.shape[-2:]:
             return new
         return timed(new, self._timing, repaid)
 
+    def _arguments(self) -> dict[str, Any]:
+        """The stored fields, by the names of the constructor's arguments."""
+        stored = {name: getattr(self, name) for name in (*_ARGUMENTS, "states", "actions")}
+        return stored | {"terminal": self._declared}
+
     def _without_labels(self, fields: dict[str, Any]) -> dict[str, Any]:
         """The new arguments as arrays, in this model's order of states and actions."""
         if not any(has_labels(fields.get(name)) for name in _ARGUMENTS):
             return fields
-        order = (*_ARGUMENTS, "states", "actions")
-        *arrays, states, actions = (fields.get(name, getattr(self, name)) for name in order)
-        arguments = dict(zip(order, arrays, strict=False))
-        found = zip(order, without_labels(arguments, states, actions), strict=True)
-        return {name: x for name, x in found if name in fields or x is not getattr(self, name)}
+        old = self._arguments()
+        given = old | fields
+        arguments = {name: given[name] for name in _ARGUMENTS}
+        arrays, named = without_labels(arguments, *(given[name] for name in _NAMED))
+        found = dict(zip(_ARGUMENTS, arrays, strict=True)) | named
+        return {name: x for name, x in found.items() if name in fields or x is not old[name]}
 
     def _rebuilt(self, fields: dict[str, Any]) -> "MDP":
-        arguments = {name: getattr(self, name) for name in (*_ARGUMENTS, "states", "actions")}
+        arguments, new = self._arguments(), object.__new__(type(self))
+        if "terminal" in fields:  # It changes rows, as a new transition does.
+            states = Numbering("state", fields.get("states", self.states), self.n_states)
+            if not fields.keys() & {"transition", "reward"} and "reward" not in self._originals:
+                arguments["reward"] = reward_beside(
+                    self, declared_states(states, fields["terminal"])
+                )
+            fields = {"transition": self.transition} | fields
+        if "transition" in fields and any(
+            (arguments | fields)[name] is not None for name in ("terminal", "ends")
+        ):
+            fields = fields | {"transition": with_room_to_stay(fields["transition"])}
         if "discount" not in fields:
             arguments["discount"] = discount_if_going_on(self)
         if "transition" in fields or "available" in fields:
             arguments |= rederived(self, fields)
-        new = type(self)(**arguments | fields)
+        has_new_rows = bool(fields.keys() & {"transition", "available", "ends"})
+        new._build(**arguments | fields, has_new_rows=has_new_rows)
         if "transition" in fields:
             # What was unknown stays so, though the constructor was given zeros for it.
             old, now = (x._originals.get("reward") for x in (self, new))

@@ -68,6 +68,8 @@ def with_memory(
             )
     full, size = (n_memories, n_states, n_actions, n_states), n_memories * n_states
 
+    declared = environment._declared
+
     def by_outcome(name: str, given: Any) -> Any:
         """`[M]` arrays by entry, or `[M,S,A,1]` if the next state does not matter."""
         if given is None:
@@ -83,6 +85,8 @@ def with_memory(
             )
         x = jnp.asarray(x, int if name == "update" else environment.reward.dtype)
         x = x.reshape(x.shape + (1,) * (4 - x.ndim))
+        if name == "reward" and declared is not None and x.shape[1] < n_states:
+            x = jnp.where(declared[None, :, None, None], 0, x)  # It is not meant for those states.
         if x.shape[3] == 1:
             return jnp.broadcast_to(x, (*full[:3], 1))
         return jnp.broadcast_to(jax.vmap(rows.gather)(x), (n_memories, *rows.probability.shape))
@@ -104,6 +108,7 @@ def with_memory(
         states=states,
         actions=environment.actions,
         ends=None if environment.ends is None else stacked(by_outcome("ends", None)),
+        terminal=None if declared is None else jnp.tile(declared, n_memories),
     )
     if environment._timing is None:
         return internal

@@ -18,8 +18,10 @@ from jaxgamma.model.labels import (
     in_order,
     is_pandas,
     labels,
+    with_names,
 )
 from jaxgamma.model.mdp import MDP
+from jaxgamma.model.solutions import in_order_of, is_solution
 from jaxgamma.runtime.placement import broadcast
 
 _OMITTED = -1
@@ -78,24 +80,17 @@ def by_state(mdp: MDP, x: Any, argument: str, absent: float | None = None) -> An
     return 1.0 * as_array(argument, entries)
 
 
-def with_names(x: Any) -> np.ndarray | None:
-    """An array of objects, if `x` has text in it."""
-    if isinstance(x, np.ndarray):
-        return x.astype(object) if x.dtype.kind in "OUT" else None
-    leaves = jax.tree.leaves(x.to_list() if hasattr(x, "to_list") else x)
-    return np.array(x, object) if any(isinstance(leaf, str) for leaf in leaves) else None
-
-
-def has_names(x: Any) -> bool:
-    return with_names(x) is not None
-
-
-def numbered_policy(mdp: MDP, policy: Any, argument: str) -> Any:
+def numbered_policy(mdp: MDP, policy: Any, argument: str, steps: int = 0) -> Any:
     """A policy with numbers for its names, as an array.
 
     It may be one action for all states, a list of actions, or a mapping from states to actions or
-    to their probabilities. A state with nothing to choose may be left out.
+    to their probabilities. A state with nothing to choose may be left out. It has `steps` axes
+    of its own before that of the states.
     """
+    if is_solution(policy):
+        return as_array(argument, in_order_of(mdp, policy, argument).policy)
+    if isinstance(policy, list | tuple) and any(map(is_solution, policy)):
+        return as_array(argument, [numbered_policy(mdp, item, argument) for item in policy])
     policy = from_polars(policy)
     is_series = is_pandas(policy) and policy.ndim == policy.index.nlevels == 1
     if has_labels(policy) and not is_series:
@@ -103,9 +98,27 @@ def numbered_policy(mdp: MDP, policy: Any, argument: str) -> Any:
     keyed = _keyed(mdp, policy, argument)
     named = with_names(policy) if keyed is None else None
     if keyed is None and named is None:
-        return as_array(argument, policy)
+        numbers = as_array(argument, policy)
+        # What a solver returns is a JAX array, so those always hold positions.
+        is_typed = not any(isinstance(x, jax.Array) for x in jax.tree.leaves(policy))
+        if is_typed and numbers.dtype.kind in "iu" and numbers.size:
+            _require_one_reading(mdp, numbers, argument, steps)
+        return numbers
     reader = _PolicyReader(mdp, argument)
     return reader.listed(named) if keyed is None else reader.mapped(keyed)
+
+
+def _require_one_reading(mdp: MDP, integers: np.ndarray, argument: str, steps: int) -> None:
+    actions_of(mdp).require_unambiguous(int(integers.flat[0]), argument)
+    size = mdp.n_states
+    is_square = integers.shape[steps:][-2:] == (size, size) and mdp.n_actions == size > 1
+    if is_square and is_one_hot(mdp, integers):
+        raise InputError(
+            f"{argument} holds integers of shape {integers.shape}, and there are as many states as "
+            f"actions, so it has two readings. For one-hot probabilities, give floats, as in "
+            f"np.array({argument}, float). For {size} policies of one action a state, give their "
+            f"actions' names, or jnp.array({argument})."
+        )
 
 
 def _labelled_policy(mdp: MDP, policy: Any, argument: str) -> Any:
@@ -113,14 +126,16 @@ def _labelled_policy(mdp: MDP, policy: Any, argument: str) -> Any:
     if not is_pandas(policy):
         return as_array(argument, [numbered_policy(mdp, item, argument) for item in policy])
     if policy.ndim == 2 and policy.index.nlevels == 1 and policy.to_numpy().dtype.kind in "iu":
-        return by_labels(mdp, policy, argument, "S")  # Each row is a policy.
+        actions = by_labels(mdp, policy, argument, "S")  # Each row is a policy.
+        actions_of(mdp).require_unambiguous(int(actions.flat[0]), argument)
+        return actions
     return 1.0 * by_labels(mdp, policy, argument, "S A")
 
 
 class _PolicyReader:
     def __init__(self, mdp: MDP, argument: str) -> None:
         self.states, self.argument = labels(mdp.states, mdp.n_states), argument
-        self.action, self.forced = actions_of(mdp), _forced_actions(mdp)
+        self.action, self.forced = actions_of(mdp), forced_actions(mdp)
         self.where = np.where if isinstance(self.forced, np.ndarray) else jnp.where
 
     def number(self, name: Any, s: int) -> int:
@@ -157,7 +172,7 @@ class _PolicyReader:
         return table[:, :-1] + is_forced * table[:, -1:]
 
 
-def _forced_actions(mdp: MDP) -> Any:
+def forced_actions(mdp: MDP) -> Any:
     """The action of each state that is terminal or has only one, and −1 elsewhere."""
     traced = any(isinstance(x, jax.core.Tracer) for x in (mdp.available, mdp.terminal))
     module: Any = jnp if traced else np
@@ -184,18 +199,3 @@ def is_one_hot(mdp: MDP, x: Any) -> bool:
     """Whether concrete integers could be read as distributions over the states."""
     x = np.asarray(x)
     return x.shape[-1:] == (mdp.n_states,) and bool((x >= 0).all() and (x.sum(-1) == 1).all())
-
-
-def numbered(numbering: Numbering, x: Any) -> Any:
-    """States or actions, given by name or by number, as a signed integer array."""
-    kind, x = numbering.kind, x.to_numpy() if is_pandas(x) else x
-    if (named := with_names(x)) is not None:
-        return np.vectorize(lambda key: numbering.position(key, kind), otypes=[int])(named)
-    numbers = as_array(kind, x)
-    if not jnp.issubdtype(numbers.dtype, jnp.integer):
-        raise InputError(f"{kind} must be names or integers, not {numbers.dtype}.")
-    if not isinstance(numbers, jax.core.Tracer) and numbers.size:
-        numbering.require_unambiguous(int(np.ravel(numbers)[0]), kind)
-        for wrong in np.extract((numbers < 0) | (numbers >= numbering.count), numbers)[:1]:
-            raise InputError(f"{kind} is {wrong}, but the {kind}s are 0 to {numbering.count - 1}.")
-    return numbers if numbers.dtype.kind == "i" else numbers.astype(np.int32)

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -24,12 +25,14 @@ from jaxgamma.model.dynamics import (
 )
 from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP, require_model, unchecked
-from jaxgamma.model.naming import numbered_policy
+from jaxgamma.model.naming import forced_actions, numbered_policy
+from jaxgamma.model.solutions import is_plan, is_solution
 from jaxgamma.model.transitions import form_of
+from jaxgamma.model.transitions.full import Full
 from jaxgamma.model.validation import divisor, flushed, non_negative, sums_to_one
-from jaxgamma.runtime.backend import on_host, stop_gradient, xp
+from jaxgamma.runtime.backend import certainly, host, on_host, stop_gradient, xp
 from jaxgamma.runtime.method import PLAIN, Method
-from jaxgamma.runtime.placement import cast, known_value
+from jaxgamma.runtime.placement import cast, is_concrete, known_value, to_host
 
 Policy = Int[Array, "... S"] | Float[Array, "... S A"]
 
@@ -61,23 +64,17 @@ def is_deterministic(policy: Any) -> bool:
     return not jnp.issubdtype(policy.dtype, jnp.floating)
 
 
-def is_solution(x: Any) -> bool:
-    """Whether it is the result of a solver, which may stand for its policy."""
-    return isinstance(x, tuple) and {"policy", "status"} <= set(getattr(x, "_fields", ()))
-
-
-def is_plan(x: Any) -> bool:
-    """Whether it is a solution that has a policy for each step."""
-    return is_solution(x) and np.ndim(getattr(x, "utility", 0)) == np.ndim(x.status) + 2
-
-
 def check_policy(mdp: MDP, policy: Any, name: str = "policy", steps: int = 0) -> Batched:
     """The policy as an array. It has `steps` axes of its own before that of the states."""
     require_model(mdp)
+    if isinstance(policy, Batched):  # It has been checked.
+        return policy
     if policy is None:
-        if mdp.n_actions > 1:
+        if mdp.n_actions == 1:
+            return Batched(np.zeros(mdp.n_states, np.int32), (), name)
+        if (forced := known_value(forced_actions(mdp))) is None or (forced < 0).any():
             raise InputError(f"This model has {mdp.n_actions} actions, so a {name} is needed.")
-        return Batched(np.zeros(mdp.n_states, np.int32), (), name)
+        return Batched.of(cast(forced, np.int32), 1, name)
     if callable(policy):
         raise InputError(
             f"{name} is a function, but that is allowed only for a finite number of steps."
@@ -87,7 +84,7 @@ def check_policy(mdp: MDP, policy: Any, name: str = "policy", steps: int = 0) ->
             f"{name} is a solution of solve_finite, which changes with the step. Give it to "
             "evaluate_finite, or take one step of it, as in solution.policy[0]."
         )
-    policy = numbered_policy(mdp, policy.policy if is_solution(policy) else policy, name)
+    is_solved, policy = is_solution(policy), numbered_policy(mdp, policy, name, steps)
     if policy.dtype == bool:
         raise InputError(f"{name} holds booleans. Give integer actions or float probabilities.")
     deterministic = is_deterministic(policy)
@@ -103,10 +100,81 @@ def check_policy(mdp: MDP, policy: Any, name: str = "policy", steps: int = 0) ->
     if deterministic and policy.dtype.itemsize > 2:  # int32 would wrap around.
         policy = policy.clip(-1 if policy.dtype.kind == "i" else 0, mdp.n_actions)
     policy = cast(policy, np.int32 if deterministic else mdp.reward.dtype)
-    joint_batch_shape(mdp, checked := Batched(policy, policy.shape[:rank], name))
+    joint_batch_shape(mdp, Batched(policy, policy.shape[:rank], name))
+    policy = _filled_in_terminal_states(mdp, policy, steps)
+    if not deterministic and not is_solved:
+        _require_distributions(mdp, policy, name, steps)
     if not deterministic and not steps:
         _warn_of_unavailable_actions(mdp, policy, name)
-    return checked
+    return Batched.of(policy, len(core) + steps, name)
+
+
+def _is_empty(policy: Any) -> Any:
+    return policy < 0 if is_deterministic(policy) else Full(policy).total(xp.abs(policy)) == 0
+
+
+def _filled_in_terminal_states(mdp: MDP, policy: Any, steps: int) -> Any:
+    """No step is taken from a terminal state, so there the first available action stands in.
+
+    It does so for an empty row and, in a declared state, for a row that cannot be followed.
+    """
+    is_mixed, masks = not is_deterministic(policy), (mdp.terminal, mdp.available, mdp._declared)
+    concrete = is_concrete((policy, masks))
+    if concrete and not np.asarray(mdp.terminal).any():
+        return policy
+    if mdp._declared is None and not isinstance(policy, jax.core.Tracer):
+        with host():
+            if (known := known_value(policy)) is not None and not _is_empty(
+                np.asarray(known)
+            ).any():
+                return policy
+    own = policy.shape[: policy.ndim - 1 - is_mixed - steps]
+    rank = max(len(own), len(mdp.batch_shape))
+    own = (1,) * (rank - len(own)) + own
+
+    def beside_the_policy(mask: Any) -> Any:
+        """In a traced program, a policy that a batch shares stays shared."""
+        mask = mask[(None,) * (rank - len(mdp.batch_shape))]
+        shared = () if concrete else tuple(i for i, n in enumerate(own) if n == 1)
+        return mask.all(shared, keepdims=True)[(slice(None),) * rank + (None,) * steps]
+
+    with host(concrete):
+        given, masks = to_host((policy, masks)) if concrete else (policy, masks)
+        terminal, available, declared = jax.tree.map(beside_the_policy, masks)
+        given = given[(None,) * (rank + steps + 1 + is_mixed - given.ndim)]
+        actions = xp.arange(mdp.n_actions).reshape((1,) * (available.ndim - 1) + (-1,))
+        stuck, first = terminal & _is_empty(given), available.argmax(-1).astype(np.int32)
+        if declared is not None:
+            taken = given > 0 if is_mixed else given[..., None] == actions
+            stuck |= declared & (taken & ~available).any(-1)
+        if certainly(lambda: not stuck.any()):
+            return policy
+        if is_mixed:
+            return xp.where(stuck[..., None], first[..., None] == actions, given)
+        return xp.where(stuck, first, given)
+
+
+def _require_distributions(mdp: MDP, policy: Any, name: str, steps: int) -> None:
+    """In a plain call. A policy that is NaN throughout is what a solver that failed returns."""
+    if not is_concrete((mdp, policy)) or not policy.size:
+        return
+    with host():
+        policy = np.asarray(policy)
+        total = policy.reshape(-1, mdp.n_actions) @ np.ones(mdp.n_actions, policy.dtype)
+        if policy.min() >= 0 and sums_to_one(total.min()) and sums_to_one(total.max()):
+            return
+        total = total.reshape(policy.shape[:-1])
+        is_wrong = ~(non_negative(policy).all(-1) & sums_to_one(total))
+        is_wrong &= ~np.isnan(policy).all((-2, -1))[..., None]
+    for *batch, s in np.argwhere(is_wrong)[:1]:
+        axes = ["instance"] * (len(batch) - steps) + ["step"] * steps
+        place = "".join(f"{axis}={i}, " for axis, i in zip(axes, batch, strict=True))
+        row = np.array2string(policy[*batch, s], threshold=8, precision=6)
+        advice = " A row may be empty only in a terminal state." * (not policy[*batch, s].any())
+        raise InputError(
+            f"{name}[{place}state={labels(mdp.states, mdp.n_states)[s]!r}] is {row}, but it must "
+            f"be probabilities that sum to 1.{advice}"
+        )
 
 
 def _warn_of_unavailable_actions(mdp: MDP, policy: Any, name: str) -> None:

@@ -10,8 +10,9 @@ from jaxtyping import Array, Bool, Float
 from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import view_as_array
 from jaxgamma.model.labelled import without_labels
-from jaxgamma.model.labels import check_names, count_axes, has_labels
+from jaxgamma.model.labels import Numbering, check_names, count_axes, has_labels
 from jaxgamma.model.mdp import MDP, timed
+from jaxgamma.model.terminal import at_rest, declared_states, goes_by_state, staying_pairs
 from jaxgamma.model.timing import Timing
 from jaxgamma.model.transitions import form_of
 from jaxgamma.model.transitions.form import Listed
@@ -44,6 +45,7 @@ def from_rates(
     *,
     states: Iterable[Any] | None = None,
     actions: Iterable[Any] | None = None,
+    terminal: Any = None,
 ) -> MDP:
     """A model in continuous time, from the rates of its jumps.
 
@@ -69,6 +71,7 @@ def from_rates(
         available: As for `MDP`.
         states: As for `MDP`.
         actions: As for `MDP`.
+        terminal: As for `MDP`. No jump leaves such a state, and it earns nothing.
 
     Raises:
         ValueError: For a wrong shape or a bad value. The message names the place. Under `jit`, a
@@ -86,33 +89,34 @@ def from_rates(
             else view_as_array("rates", rates)[:, None]
         )
     arguments = {"rates": rates, "reward_rate": reward_rate, "discount_rate": discount_rate}
-    rates, reward_rate, discount_rate, available, states, actions = without_labels(
-        arguments | {"available": available},
-        states,
-        actions,
-        {"rates": "ST"} if is_chain else {},
-        no_discount=0.0,
-    )
+    arguments["available"], layouts = available, {"rates": "ST"} if is_chain else {}
+    (rates, *arrays), named = without_labels(arguments, states, actions, terminal, layouts)
     rows = form_of(rates).rows
     if rows is None:
         raise InputError("rates must list their next states, which an Operator does not.")
     try:
-        given = check_arguments(rows, reward_rate, discount_rate, available, suffix="_rate")
+        n_states, n_actions = rows.checked_shape()[-3:-1]
+        states = check_names("states", named["states"], n_states)
+        actions = check_names("actions", named["actions"], n_actions)
+        terminal = declared_states(Numbering("state", states, n_states), named["terminal"])
+        given = check_arguments(rows, *arrays, terminal=terminal, suffix="_rate")  # type: ignore[misc]
     except InputError as error:
         raise InputError(str(error).replace("transition", "rates")) from None
     if given.reward.shape[-1] > 1 or given.discount.shape[-1] > 1:
         raise InputError("reward_rate and discount_rate cannot depend on the next state.")
-    n_states, n_actions = given.available.shape[-2:]
-    names = check_names("states", states, n_states), check_names("actions", actions, n_actions)
     with host(concrete := is_cheap_to_read(given)):
-        jumps = _Jumps.of(to_host(given) if concrete else snapshot(given))
+        given = to_host(given) if concrete else snapshot(given)
+        if (stays := staying_pairs(given)) is not None:
+            given = given._replace(rows=given.rows.staying(stays))
+        jumps = _Jumps.of(at_rest(given, goes_by_state(arrays[0], rows), discount=0.0))
         faults = jumps.faults()
         if found := first_fault(faults):
-            raise InputError(describe(*found, jumps.rows, *names))
+            raise InputError(describe(*found, jumps.rows, states, actions))
         invalid = at_fault(faults, jumps.available.ndim - 2)[..., None, None]
         reward, discount = xp.where(invalid, xp.nan, jumps.reward()), jumps.discount()
         transition, timing = jumps.transition(), jumps.timing()
-    mdp = MDP(transition, reward, discount, jumps.available, states=names[0], actions=names[1])
+    names = {"states": states, "actions": actions}
+    mdp = MDP(transition, reward, discount, jumps.available, **names, terminal=terminal)
     return timed(mdp, timing, repaid=True)
 
 

@@ -32,6 +32,10 @@ class Model(Protocol):
     @property
     def available(self) -> Array: ...
     @property
+    def terminal(self) -> Array: ...
+    @property
+    def _declared(self) -> Array | None: ...
+    @property
     def batch_shape(self) -> tuple[int, ...]: ...
     @property
     def ends(self) -> Array | None: ...
@@ -85,6 +89,19 @@ def discount_if_going_on(mdp: Model) -> Array:
         return discount / xp.where(ends < 1, 1 - ends, 1)
 
 
+def reward_beside(mdp: Model, terminal: Any) -> Array:
+    """The model's reward, which skips new terminal states if it is one number for all steps."""
+    if terminal is None or terminal.ndim not in (1, mdp.terminal.ndim):
+        return mdp.reward  # The constructor names the shapes.
+    arrays = mdp.reward, mdp.available, mdp.terminal, terminal
+    with host(concrete := is_cheap_to_read(arrays)):
+        reward, available, old, new = to_host(arrays) if concrete else arrays
+        paid = available & ~old[..., None]
+        low, high = (xp.where(paid, s * reward, xp.inf).min((-2, -1))[..., None] for s in (1, -1))
+        new = new.reshape((1,) * (old.ndim - new.ndim) + new.shape)
+        return xp.where((new & (low == -high))[..., None], 0, reward)
+
+
 def rederived(mdp: Model, fields: dict[str, Any]) -> dict[str, Any]:
     """The kept arguments that must be derived anew, given a new `transition` or `available`."""
     form, kept = form_of(fields.get("transition", mdp.transition)), {}
@@ -103,18 +120,26 @@ def rederived(mdp: Model, fields: dict[str, Any]) -> dict[str, Any]:
         opened = (
             unknown if mask is None else unknown & _like(view_as_array("available", mask), unknown)
         )
+        opened &= ~_declared_after(mdp, fields)[..., None]
         _refuse(mdp, opened, "was unavailable, so it has no reward")
         return kept | {"reward": jnp.where(opened, UNKNOWN, mdp.reward)}
     reward, rows = kept["reward"], form.rows
     if rows is not None and rows.checked_shape()[-3:-1] == mdp.reward.shape[-2:]:
         used = view_as_array("transition", rows.probability) > 0
         if reward.shape[-3:] == used.shape[-3:]:
-            unknown = (reward == UNKNOWN) & rows.spread(mdp.available) & used
+            taken = mdp.available & ~_declared_after(mdp, fields)[..., None]
+            unknown = (reward == UNKNOWN) & rows.spread(taken) & used
             _refuse(mdp, rows.any(unknown), "now has a next state whose reward was never given")
             kept["reward"] = jnp.where((reward == UNKNOWN) & ~unknown, 0, reward)
             # A reward of −inf forbids an action only while it can be met.
             kept["available"] = mdp.available | (rows.any(jnp.isfinite(reward)) & rows.any(used))
     return kept
+
+
+def _declared_after(mdp: Model, fields: dict[str, Any]) -> Array:
+    """The states that stay terminal, and so need no reward."""
+    is_kept = mdp._declared is not None and "terminal" not in fields
+    return mdp._declared if is_kept else np.zeros((1,) * mdp.terminal.ndim, bool)  # type: ignore[return-value]
 
 
 def _like(mask: Any, other: Array) -> Array:

@@ -37,7 +37,7 @@ from jaxgamma.runtime.placement import (
     to_host,
     viewed,
 )
-from jaxgamma.runtime.random_numbers import normal, repeatable, uniform
+from jaxgamma.runtime.random_numbers import normal, repeatable, require_one_key, uniform
 from jaxgamma.runtime.routes import FEW
 
 FAMILIES = ("dense", "sparse", "deterministic", "absorbing", "ties")
@@ -174,6 +174,7 @@ def random_mdp(
     >>> print(jg.spectral_radius(models).round(4))
     [1.25 1.25 1.25]
     """
+    require_one_key(key)
     sizes = require_count("n_states", n_states), require_count("n_actions", n_actions)
     batch = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
     batch = tuple(require_count("batch", n, 0) for n in batch)

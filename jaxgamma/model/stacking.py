@@ -57,7 +57,7 @@ def expanded(mdp: MDP) -> MDP:
 
 
 def _stored_alike(models: list[MDP]) -> list[MDP]:
-    """If one model has `ends`, or an array that goes by next state, then all get it."""
+    """If one model has `ends`, declared states or an array by next state, then all get it."""
 
     def widened(mdp: MDP, name: str, rank: int) -> jax.Array:
         rows, x = form_of(mdp.transition).rows, getattr(mdp, name)
@@ -71,10 +71,22 @@ def _stored_alike(models: list[MDP]) -> list[MDP]:
                 unchecked(x, _originals=x._originals, **{name: widened(x, name, rank)})
                 for x in models
             ]
-    if any("reward" in x._originals for x in models):
-        by_step = [
-            closed_where(~x.available, widened(x, "reward", x.reward.ndim + 1), x) for x in models
-        ]
-        pairs = zip(models, by_step, strict=True)
-        models = [unchecked(x, _originals={"reward": r} | x._originals) for x, r in pairs]
-    return models
+    if any(x._declared is not None for x in models):
+        nothing = xp.zeros_like(models[0].terminal)
+        models = [x if x._declared is not None else unchecked(x, _declared=nothing) for x in models]
+    shapes = [{name: x.shape for name, x in model._originals.items()} for model in models]
+    common = {
+        name for name, shape in shapes[0].items() if all(x.get(name) == shape for x in shapes)
+    }
+
+    def originals(mdp: MDP) -> dict[str, jax.Array]:
+        """What the models do not all keep alike goes by entry, as `discount` and `ends` now do."""
+        kept, rows = {name: mdp._originals[name] for name in common}, form_of(mdp.transition).rows
+        if "reward" in common or not any("reward" in x for x in shapes):
+            return kept
+        assert rows is not None
+        reward = mdp._originals.get("reward", widened(mdp, "reward", mdp.reward.ndim + 1))
+        reward = reward if reward.shape == rows.probability.shape else rows.gather(reward)
+        return kept | {"reward": closed_where(~mdp.available, reward, mdp)}
+
+    return [unchecked(x, _originals=originals(x)) for x in models]

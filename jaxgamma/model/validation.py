@@ -32,10 +32,18 @@ class Arguments(NamedTuple):
     discount: Float[Array, "... S A #J"]
     available: Bool[Array, "... S A"]
     ends: Float[Array, "... S A #J"] | None
+    terminal: Bool[Array, "... S"] | None
+    """The states that were declared terminal."""
 
 
 def check_arguments(
-    rows: Listed, reward: Any, discount: Any, available: Any, ends: Any = None, suffix: str = ""
+    rows: Listed,
+    reward: Any,
+    discount: Any,
+    available: Any,
+    ends: Any = None,
+    terminal: Any = None,
+    suffix: str = "",
 ) -> Arguments:
     """Check shapes, and broadcast. In a message, `suffix` follows "reward" and "discount"."""
     shape, dtype = rows.checked_shape(), working_dtype(rows.probability, reward, discount)
@@ -50,6 +58,10 @@ def check_arguments(
     if ends is not None:
         ends = _with_axes("ends", ends, shape, 0, 3)
         batches.append(ends.shape[:-3])
+    if terminal is not None:  # One mask serves a whole batch.
+        terminal = terminal[(None,) * (len(shape) - 3)] if terminal.ndim == 1 else terminal
+        terminal = _with_axes("terminal", terminal, shape, 1, 1)
+        batches.append(terminal.shape[:-1])
     try:
         np.broadcast_shapes(*batches)
     except ValueError:
@@ -73,7 +85,8 @@ def check_arguments(
         return expanded(x, *rows.probability.shape[-3:])
 
     mask, ends = expanded(cast(mask, bool), *shape[-3:-1]), None if ends is None else spread(ends)
-    return Arguments(rows, spread(rewards), spread(discounts), mask, ends)
+    terminal = None if terminal is None else expanded(terminal, shape[-3])
+    return Arguments(rows, spread(rewards), spread(discounts), mask, ends, terminal)
 
 
 def _is_tomorrows(x: Any, shape: tuple[int, ...]) -> bool:
@@ -95,6 +108,12 @@ def _with_axes(name: str, x: Any, shape: tuple[int, ...], least: int, most: int)
         raise InputError(
             f"{name} has shape {x.shape}, but with a transition of shape {shape} it "
             f"must be {' or '.join(shapes)}.{hint}"
+        )
+    if most == 3 and x.ndim == 2 and shape[:-1] == (1, *x.shape) and len(x) == x.shape[1] > 1:
+        raise InputError(
+            f"{name} has shape {x.shape}, and there are as many states as actions, so it has two "
+            f"readings. For one model's [S, A], write {name}[None]. For a batch of {len(x)} that "
+            f"go by state, write {name}[:, :, None]."
         )
     return x.reshape(x.shape + (1,) * (rank + most - x.ndim))
 
@@ -169,18 +188,30 @@ def _is_zero_or_normal(x: Any) -> bool:
     return x.min() >= tiny or np.count_nonzero(x < tiny) == np.count_nonzero(x == 0)
 
 
-def _availability(given: Arguments) -> Bool[Array, "... S A"]:
+def availability(given: Arguments) -> Bool[Array, "... S A"]:
+    """The actions that neither `available` nor a reward of −inf forbids."""
     rows, forbidden = given.rows, given.reward == -xp.inf
     if forbidden.shape[-1] == 1:
         return given.available & ~forbidden[..., 0]
     return given.available & rows.any(~forbidden) & ~rows.any(forbidden & (rows.probability > 0))
 
 
+EMPTY_ROW = "If the process stops in this state, name the state in terminal="
+PAID_AT_THE_END = (
+    "is {}, but the state is terminal, so no step is taken from it and nothing is earned there. "
+    "For a payment on arrival, give a reward by next state. For a last step that pays, use ends= "
+    "in place of terminal=."
+)
+
+
 def _faults(
-    given: Arguments, available: Array, total: Array, by_entry: bool = False
+    given: Arguments, available: Array, total: Array | None, by_entry: bool = False
 ) -> Iterator[Fault]:
-    """Unless `by_entry`, a fault marks whole rows, so that shared transitions are not expanded."""
-    rows, reward, discount, _, ends = given
+    """`total` is the sum of each row, or None if the rows have been checked before.
+
+    Unless `by_entry`, a fault marks whole rows, so that shared transitions are not expanded.
+    """
+    rows, reward, discount, _, ends, terminal = given
     probability, targets, n_states = rows.probability, rows.targets, available.shape[-2]
 
     def used(wrong: Array) -> Array:
@@ -188,25 +219,35 @@ def _faults(
             return wrong & available[..., None] if by_entry else wrong[..., 0] & available
         return wrong & rows.spread(available) if by_entry else rows.any(wrong) & available
 
-    if not rows.complete and not certainly(lambda: 0 <= targets.min() <= targets.max() < n_states):
-        missing = used((probability != 0) & ((targets < 0) | (targets >= n_states)))
-        yield Fault(missing, "index", targets, f"is {{}}, but the states are 0 to {n_states - 1}.")
-    if not certainly(lambda: probability.min() >= 0 and total.max() < xp.inf):
-        improper = used(~non_negative(probability))
-        yield Fault(improper, "transition", probability, "is {}, not a probability.")
-    text = "sums to {}, not 1. If this action is not allowed there, mark it in available."
-    yield Fault(available & ~sums_to_one(total), "transition", total, text)
+    if total is not None:
+        if not (rows.complete or certainly(lambda: 0 <= targets.min() <= targets.max() < n_states)):
+            missing = used((probability != 0) & ((targets < 0) | (targets >= n_states)))
+            text = f"is {{}}, but the states are 0 to {n_states - 1}."
+            yield Fault(missing, "index", targets, text)
+        if not certainly(lambda: probability.min() >= 0 and total.max() < xp.inf):
+            improper = used(~non_negative(probability))
+            yield Fault(improper, "transition", probability, "is {}, not a probability.")
+        if by_entry:
+            text = (
+                f"sums to 0, not 1. {EMPTY_ROW}. If this step ends the episode, mark it in ends=. "
+                "If this action is not allowed there, mark it in available=."
+            )
+            yield Fault(available & (total == 0), "transition", total, text)
+        text = "sums to {}, not 1. If this action is not allowed there, mark it in available."
+        yield Fault(available & ~sums_to_one(total), "transition", total, text)
     text = "is {}. A reward is finite, or -inf for an unavailable action."
     yield Fault(used(~(reward < xp.inf)), "reward", reward, text)
+    if terminal is not None and reward.shape[-1] == 1:
+        paid = used(terminal[..., None, None] & (reward != 0))
+        yield Fault(paid, "reward", reward, PAID_AT_THE_END)
     text = "is {}. A discount is finite and not negative."
     yield Fault(used(~non_negative(discount)), "discount", discount, text)
     if ends is not None:
         text = "is {}, but it must be True, False or a probability."
         yield Fault(used(~((ends >= 0) & (ends <= 1))), "ends", ends, text)
-    text = (
-        "leaves no action. To end the process there, let the state return to itself with reward 0."
+    yield Fault(
+        ~available.any(-1), "available", available[..., 0], f"leaves no action. {EMPTY_ROW}."
     )
-    yield Fault(~available.any(-1), "available", total[..., 0], text)
 
 
 def _cleaned(rows: Listed, total: Array, kept: Any) -> Array:
@@ -230,18 +271,21 @@ def _unmasked(available: Array, total: Array) -> Any:
     return available.any(shared, keepdims=True)
 
 
-@traced_once
-def normalise(given: Arguments) -> tuple[tuple[Any, ...], Bool[Array, "..."]]:
+@functools.partial(traced_once, static_argnums=1)
+def normalise(given: Arguments, has_new_rows: bool) -> tuple[tuple[Any, ...], Bool[Array, "..."]]:
     """A model's arrays in stored form, and which instances are valid. The others get NaN.
 
-    In a traced program, the stored transition depends on nothing but the given one. So `vmap` over
-    a reward or a discount does not copy it.
+    Rows that are not new come from a model, and are not checked again. In a traced program, the
+    stored transition depends on nothing but the given one. So `vmap` over a reward or a discount
+    does not copy it.
     """
-    rows, available = given.rows, _availability(given)
-    by_entry, rank, total = rows.by_entry, available.ndim - 2, rows.total(rows.probability)
+    rows, available = given.rows, availability(given)
+    by_entry, rank = rows.by_entry, available.ndim - 2
+    total = rows.total(rows.probability) if has_new_rows else None
     valid = ~at_fault(_faults(given, available, total), rank)
-    probability = _cleaned(rows, total, _unmasked(available, total))
-
+    if total is not None:
+        rows = rows.holding(_cleaned(rows, total, _unmasked(available, total)))
+    probability = rows.probability
     all_valid = certainly(valid.all)
     used = available if all_valid else available & valid[..., None, None]
     reward = xp.where(xp.isfinite(given.reward), given.reward, 0)
@@ -263,11 +307,11 @@ def normalise(given: Arguments) -> tuple[tuple[Any, ...], Bool[Array, "..."]]:
         changes = changes[..., 0] if changes.shape[-1] == 1 else rows.any(happens & changes)
         terminal &= ~(used & (rows.any(happens & ~rows.returns()) | changes)).any(-1)
 
+    terminal = terminal if given.terminal is None else terminal | given.terminal
     if not all_valid:
         reward = nan_where(~valid[..., None, None], reward, given, rank)
     discount = discount[..., 0] if discount.shape[-1] == 1 else discount
-    transition = rows.holding(probability).transition
-    return (transition, reward, discount, available, terminal, ends), valid
+    return (rows.transition, reward, discount, available, terminal, ends), valid
 
 
 def explain(
@@ -275,7 +319,7 @@ def explain(
 ) -> str:
     """The first bad value: its place, what it is, and the way out."""
     given = stop_gradient(given)
-    rows, available = given.rows, _availability(given)
+    rows, available = given.rows, availability(given)
     found = first_fault(_faults(given, available, rows.total(rows.probability), by_entry=True))
     assert found is not None
     return describe(*found, rows, states, actions)

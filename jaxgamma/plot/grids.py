@@ -12,7 +12,8 @@ from jaxgamma.errors import InputError
 from jaxgamma.examples.grids import MOVES, cells_of
 from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP
-from jaxgamma.model.policy import is_deterministic, is_solution
+from jaxgamma.model.policy import is_deterministic
+from jaxgamma.model.solutions import in_order_of, is_solution
 from jaxgamma.plot.axes import axes, literal, require_one
 from jaxgamma.solvers.discounted.solve import solve
 
@@ -39,6 +40,7 @@ def grid(
     cells, shape = _cells_and_shape(mdp, shape)
     values, actions = solve(mdp) if values is None else values, None
     if is_solution(values):
+        values = in_order_of(mdp, values, "values")
         policy = np.asarray(values.policy)
         values, actions = values[0], policy if is_deterministic(policy) else policy.argmax(-1)
     if (values := np.asarray(values)).shape != (mdp.n_states,):

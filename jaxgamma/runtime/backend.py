@@ -46,9 +46,9 @@ def host(active: bool = True) -> Iterator[None]:
         _ON_HOST.reset(token)
 
 
-def traced_once(f: Callable[..., T]) -> Callable[..., T]:
+def traced_once(f: Callable[..., T], **options: Any) -> Callable[..., T]:
     """`f`, under `jit` unless on the host. Many calls at one shape then cost one trace."""
-    compiled = jax.jit(f)
+    compiled = jax.jit(f, **options)
     return lambda *args: f(*args) if on_host() else compiled(*args)
 
 

@@ -14,12 +14,24 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxgamma.errors import InputError
+
 THREEFRY = "threefry2x32"
 
 
 def key_from_seed(seed: Any) -> PRNGKeyArray:
     """The same key, whatever JAX's default kind of key is."""
     return jax.random.key(seed, impl=THREEFRY)
+
+
+def require_one_key(key: Any) -> None:
+    if not hasattr(key, "dtype"):
+        raise InputError(f"key must be a JAX key, such as jax.random.key(0), not {key!r}.")
+    if shape := key.shape[: None if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else -1]:
+        raise InputError(
+            f"key is a batch of shape {shape}, but it must be one key. One key serves a whole "
+            "batch of models or starts. To use a key for each, call this function under jax.vmap."
+        )
 
 
 def repeatable(key: Any) -> PRNGKeyArray:

@@ -19,7 +19,8 @@ from jaxgamma.model.naming import (
     numbered_policy,
     numbered_states,
 )
-from jaxgamma.model.policy import check_policy, is_deterministic, is_solution
+from jaxgamma.model.policy import check_policy, is_deterministic
+from jaxgamma.model.solutions import in_order_of, is_solution
 from jaxgamma.model.validation import divisor, flushed, non_negative, sums_to_one
 from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.placement import broadcast, cast
@@ -159,19 +160,17 @@ def check_initial(mdp: MDP, initial: Any) -> Batched | None:
     if initial is None:
         return None
     if is_solution(initial):
-        initial = initial.policy if is_deterministic(initial.policy) else initial.policy.argmax(-1)
-    if (
-        is_pandas(initial := from_polars(initial))
-        and initial.ndim == 1
-        and initial.dtype.kind == "f"
-    ):
+        policy = in_order_of(mdp, initial, "initial").policy
+        initial = policy if is_deterministic(policy) else policy.argmax(-1)
+    initial = from_polars(initial)
+    if is_pandas(initial) and initial.ndim == 1 and initial.dtype.kind == "f":
         return check_utility(mdp, initial, "initial")
-    initial = numbered_policy(mdp, initial, "initial")
+    given, initial = initial, numbered_policy(mdp, initial, "initial")
     if is_deterministic(initial):
-        return check_policy(mdp, initial, "initial")
+        return check_policy(mdp, given, "initial")
     pairs = (*mdp.batch_shape, mdp.n_states, mdp.n_actions)
     if initial.shape in (pairs, pairs[-2:]) and initial.shape != pairs[:-1]:
-        return check_policy(mdp, initial.argmax(-1), "initial")
+        return Batched.of(cast(initial.argmax(-1), np.int32), 1, "initial")
     return check_utility(mdp, initial, "initial")
 
 

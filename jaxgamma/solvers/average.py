@@ -31,6 +31,7 @@ from jaxgamma.model.dynamics import (
 from jaxgamma.model.episodes import count_with_copies, extended, with_copies
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import moves
+from jaxgamma.model.solutions import with_names_of
 from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.control import highest, repeat
 from jaxgamma.runtime.dispatch import Retry
@@ -94,12 +95,13 @@ def solve_average(mdp: MDP, *, duration: Any = None, max_steps: Any = None) -> A
     [10. 10. 25.]
     """
     duration = check_duration(mdp, duration)
-    return run(
+    found = run(
         _solve_average,
         *(mdp, duration, check_limits(mdp, None, max_steps)[1]),
         retry=Retry(after_fast=is_unsettled if count_with_copies(mdp) <= FEW_STATES else None),
         needs=Needs.NUMPY,
     )
+    return with_names_of(mdp, found)
 
 
 def _solve_average(mdp: MDP, duration: Array, max_steps: Array) -> Average:

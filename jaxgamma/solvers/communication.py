@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxgamma.linalg.long_run import FEW_STATES, count_visits
 from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import chain_rows, is_valid, without_functions
 from jaxgamma.model.episodes import extended_policy, with_copies
 from jaxgamma.model.mdp import MDP, require_model
-from jaxgamma.model.policy import Policy, check_policy, probabilities
+from jaxgamma.model.policy import Policy, check_policy, moves, probabilities
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.runtime.routes import Needs
@@ -54,6 +55,14 @@ def classes(mdp: MDP, policy: Any = None) -> Classes:
 def classes_of(mdp: MDP, policy: Policy | None) -> Classes:
     """Of one instance."""
     return tiled(_FIND, mdp.reward, without_functions(mdp), policy)
+
+
+def is_recurrent(mdp: MDP, policy: Policy) -> Bool[Array, " S"]:
+    """Where one instance, which has no `ends`, is in a closed class."""
+    if mdp.n_states > FEW_STATES:
+        return classes_of(mdp, policy).closed
+    visits = count_visits(moves(mdp, policy).matrix.in_full())
+    return (visits.roots[:, None] & (visits.before_root > 0)).any(0)
 
 
 def _find(mdp: MDP, policy: Any) -> Any:

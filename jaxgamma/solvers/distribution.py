@@ -17,11 +17,11 @@ from jaxgamma.model.policy import (
     Policy,
     check_policy,
     follow,
-    is_plan,
     moves,
     unmasked_matrix,
     without_discount,
 )
+from jaxgamma.model.solutions import is_plan
 from jaxgamma.runtime import control
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.compiling import with_options

@@ -15,6 +15,7 @@ from jaxgamma.model.batches import Batched
 from jaxgamma.model.dynamics import discounted, is_valid
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import Policy, follow, is_deterministic, unmasked_matrix
+from jaxgamma.model.solutions import with_names_of
 from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import known_value, viewed
@@ -53,7 +54,8 @@ def solve_finite(mdp: Model, steps: int, *, final: Any = None, temperature: Any 
     if isinstance(temperature, int | float) and not 0 < temperature < xp.inf:
         raise InputError(f"temperature must be above 0, not {temperature}. For 0, leave it out.")
     tau = None if temperature is None else check_number(first, temperature, "temperature")
-    return unfold(_CONTROL, mdp, first, None, steps, *_check_final(first, final), tau)
+    found = unfold(_CONTROL, mdp, first, None, steps, *_check_final(first, final), tau)
+    return with_names_of(first, found)
 
 
 def evaluate_finite(

@@ -1,20 +1,18 @@
 """Whether and when a process reaches a set of states."""
 
-from collections.abc import Set
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxgamma.errors import InputError
-from jaxgamma.model.arrays import as_array
+from jaxgamma.linalg.derivative import with_derivatives_of
 from jaxgamma.model.batches import Batched, joint_batch_shape, run
 from jaxgamma.model.dynamics import is_valid
 from jaxgamma.model.episodes import extended, extended_policy, with_copies
-from jaxgamma.model.labels import has_labels, is_pandas
+from jaxgamma.model.labels import state_mask
 from jaxgamma.model.mdp import MDP, unchecked
-from jaxgamma.model.naming import by_state, has_names, numbered, states_of
+from jaxgamma.model.naming import states_of
 from jaxgamma.model.policy import (
     Policy,
     check_policy,
@@ -23,11 +21,12 @@ from jaxgamma.model.policy import (
     probabilities,
     without_discount,
 )
-from jaxgamma.runtime.backend import xp
+from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import known_value
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.arguments import check_duration, masked_duration
+from jaxgamma.solvers.communication import is_recurrent
 from jaxgamma.solvers.discounted.evaluation import REACH_IMPOSSIBLE, chain_utility
 
 
@@ -77,25 +76,7 @@ def hitting(mdp: MDP, policy: Any, target: Any, *, avoid: Any = None) -> Hitting
 
 
 def _check_set(mdp: MDP, states: Any, name: str) -> Batched:
-    """As booleans."""
-    states, size = list(states) if isinstance(states, Set | range) else states, mdp.n_states
-    if has_labels(states) and np.asarray(states).dtype == bool:
-        return Batched.of(by_state(mdp, 1 * states, name, absent=0) > 0, 1, name)
-    states = states.to_numpy() if is_pandas(states) else states
-    if not has_names(states) and (given := as_array(name, states)).dtype == bool:
-        if given.shape[-1:] != (size,):
-            raise InputError(f"{name} has shape {given.shape}, but a mask must be [..., {size}].")
-        return Batched.of(given, 1, name)
-    if not has_names(states) and not given.size:
-        return Batched.of(np.zeros(size, bool), 1, name)
-    numbers = numbered(states_of(mdp), states)
-    if numbers.ndim > 1:
-        raise InputError(f"{name} must be a state or a list of them. For a batch, give booleans.")
-    if isinstance(numbers, jax.core.Tracer):
-        return Batched.of((numbers.reshape(-1, 1) == np.arange(size)[None]).any(0), 1, name)
-    if numbers.size == size > 2 and numbers.max() <= 1 and not has_names(states):
-        raise InputError(f"{name} could be a mask or a list of states. For a mask, give booleans.")
-    return Batched.of(np.isin(np.arange(size), numbers), 1, name)
+    return Batched.of(state_mask(states_of(mdp), states, name), 1, name)
 
 
 def _hitting(mdp: MDP, policy: Policy, target: Array, avoid: Array, duration: Array) -> Hitting:
@@ -105,21 +86,37 @@ def _hitting(mdp: MDP, policy: Policy, target: Array, avoid: Array, duration: Ar
     policy, duration = extended_policy(mdp, policy), extended(mdp, duration, 1)
     target, stops = (xp.tile(x, 1 if mdp.ends is None else 2) for x in (target, target | avoid))
     mdp = without_discount(with_copies(mdp))
-    chain = follow(unchecked(mdp, terminal=stops), policy)
+    stopping = unchecked(mdp, terminal=stops)
+    chain = follow(stopping, policy)
 
     def reaching(marked: Array) -> Array:
         return tiled(REACH_IMPOSSIBLE, chain.reward, chain._replace(impossible=marked))
 
-    def total(paid: Array, cut: Array) -> tuple[Array, Array]:
-        moves = follow_for_ever(unchecked(mdp, terminal=cut), policy)
-        return chain_utility(moves._replace(reward=paid, impossible=xp.zeros_like(cut)))
-
     lost, endless = reaching(chain.impossible & ~stops) | ~is_sound, reaching(~reaching(stops))
-    probability, no_probability = total(target.astype(duration.dtype), stops | ~reaching(target))
+    paid = target.astype(duration.dtype)
+    probability, no_probability = _total(stopping, policy, paid, ~reaching(target))
+    params = stopping, policy, paid, ~reaching(stops)
+    probability = with_derivatives_of(_probability, params, xp.minimum(probability, 1))
     stay = (probabilities(mdp, policy) * duration).sum(1)
-    time, no_time = total(xp.where(stops | endless, 0, stay), stops | endless)
-    probability = xp.where(probability > 1, 1, probability)
+    time, no_time = _total(stopping, policy, xp.where(stops | endless, 0, stay), endless)
     return Hitting(
         nan_where((lost | no_probability)[:size], probability[:size], inputs),
         nan_where((lost | no_time)[:size], xp.where(endless, xp.inf, time)[:size], inputs),
     )
+
+
+def _total(mdp: MDP, policy: Policy, paid: Array, cut: Array) -> tuple[Array, Array]:
+    """The sum of what is paid, up to a terminal state or one that is `cut`; and where it fails."""
+    moves = follow_for_ever(unchecked(mdp, terminal=mdp.terminal | cut), policy)
+    return chain_utility(moves._replace(reward=paid, impossible=xp.zeros_like(cut)))
+
+
+def _probability(params: tuple[MDP, Policy, Array, Array]) -> Array:
+    """The same probability, with the right derivative where it is 0.
+
+    A state that cannot reach the target may do so after a small change, so only the closed classes
+    are cut off here. They are among the states that never stop.
+    """
+    mdp, policy, paid, never_stops = params
+    recurrent = is_recurrent(*stop_gradient((mdp, policy)))
+    return _total(mdp, policy, paid, never_stops & recurrent)[0]

@@ -91,6 +91,7 @@ def _induced_chain(mdp: MDP, policy: Policy, needs_rows: bool) -> MDP:
         None if mdp.ends is None else xp.minimum(with_rows_of_the_chain(mdp.ends)[1], 1),
         {},
         mdp._timing and _timing_of_the_chain(mdp, mdp._timing, weights),
+        mdp._declared,
     )
     return MDP.tree_unflatten((None, None), arrays)
 

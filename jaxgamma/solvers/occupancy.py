@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
+from jaxgamma.errors import InputError
 from jaxgamma.linalg.derivative import linear_solve
 from jaxgamma.model.batches import run
 from jaxgamma.model.mdp import MDP
@@ -19,7 +20,7 @@ from jaxgamma.solvers.arguments import check_start, masked_start
 from jaxgamma.solvers.discounted.evaluation import chain_utility
 
 
-def occupancy(mdp: MDP, policy: Any, start: Any) -> Float[Array, "... S A"]:
+def occupancy(mdp: MDP, policy: Any = None, start: Any = None) -> Float[Array, "... S A"]:
     """The discounted number of times that each action is taken in each state, from `start`.
 
     `(occupancy * mdp.reward).sum()` is the utility of the start, and the same sum with a cost for
@@ -39,6 +40,8 @@ def occupancy(mdp: MDP, policy: Any, start: Any) -> Float[Array, "... S A"]:
      [0.  0.9]
      [0.  1. ]]
     """
+    if start is None:
+        raise InputError("occupancy needs a start. For a chain, write occupancy(chain, start=...).")
     return run(occupancy_of, mdp, check_policy(mdp, policy), check_start(mdp, start))
 
 

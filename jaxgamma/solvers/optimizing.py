@@ -9,6 +9,7 @@ from jaxgamma.model.batches import Batched, run
 from jaxgamma.model.dynamics import undiscounted, with_constant_discount
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import Policy, check_policy, follow_for_ever
+from jaxgamma.model.solutions import in_order_of
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.dispatch import Retry
 from jaxgamma.runtime.nan_results import nan_where
@@ -60,12 +61,13 @@ def optimizing_mdp(mdp: MDP, gamma: Any, *, solution: Solution | None = None) ->
     if new_axes := reward.ndim - mdp.reward.ndim:
         mdp = mdp[(None,) * new_axes]
     fields = {"reward": reward, "discount": discount, "terminal": terminal}
-    return unchecked(mdp, **fields, ends=None, _timing=None)
+    return unchecked(mdp, **fields, ends=None, _timing=None, _declared=None)
 
 
 def _check_solution(mdp: MDP, solution: Solution | None) -> Batched | None:
     if solution is None:
         return None
+    solution = Solution(*in_order_of(mdp, solution, "solution"))
     if solution.q.shape != (shape := (*mdp.batch_shape, mdp.n_states, mdp.n_actions)):
         raise InputError(f"solution is of a model of shape {solution.q.shape}, not {shape}.")
     return Batched(solution, mdp.batch_shape, "solution")

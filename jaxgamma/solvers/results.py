@@ -44,7 +44,8 @@ ADVICE = {
     ),
     Status.DIVERGENT: (
         "From some state, no policy is discounted in the long run, so no utility exists. "
-        "evaluate is NaN in those states. Lower the discounts there, or add a terminal state."
+        "evaluate is NaN in those states. Lower the discounts there or, if the process should stop "
+        "somewhere, declare a terminal state with terminal=."
     ),
     Status.NOT_CONVERGED: (
         "The solver reached its step limit, or rounding prevents the accuracy that you asked for. "

@@ -14,10 +14,10 @@ from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import require_count
 from jaxgamma.model.batches import Batched, joint_batch_shape
 from jaxgamma.model.dynamics import is_valid, require_rows, step_reward
+from jaxgamma.model.labels import numbered
 from jaxgamma.model.mdp import MDP, require_model
 from jaxgamma.model.naming import (
     actions_of,
-    numbered,
     states_of,
 )
 from jaxgamma.model.policy import Policy
@@ -28,6 +28,7 @@ from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import broadcast, known_value
+from jaxgamma.runtime.random_numbers import require_one_key
 
 
 class Step(NamedTuple):
@@ -68,8 +69,10 @@ def step(key: PRNGKeyArray, mdp: MDP, state: Any, action: Any) -> Step:
     >>> print(found.next_state, found.reward, found.discount)
     0 -10.0 0.9
     """
+    require_one_key(key)
     require_rows(mdp, "step")
-    state, action = numbered(states_of(mdp), state), numbered(actions_of(mdp), action)
+    state = numbered(states_of(mdp), state, "state")
+    action = numbered(actions_of(mdp), action, "action")
     try:
         shape = np.broadcast_shapes(state.shape, action.shape)
     except ValueError:
@@ -123,6 +126,7 @@ def sample_index(key: PRNGKeyArray, probability: Array) -> Array:
 
 def keys_for(key: PRNGKeyArray, shape: tuple[int, ...]) -> PRNGKeyArray:
     """One key for each index of that shape."""
+    require_one_key(key)
     keys = jax.random.split(key, math.prod(shape))
     return keys.reshape(shape + keys.shape[1:])
 
@@ -138,6 +142,7 @@ def random_policy(
     >>> print(jg.random_policy(jax.random.key(0), jg.examples.cliff(), stochastic=True)[0])
     [1. 0.]
     """
+    require_one_key(key)
     require_model(mdp)
     batch = tuple(require_count("batch", n, 0) for n in np.ravel(np.array(batch, object)))
     shape = (*batch, *mdp.batch_shape, mdp.n_states, mdp.n_actions)

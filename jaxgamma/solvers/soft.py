@@ -22,6 +22,7 @@ from jaxgamma.linalg.sweeps import (
 from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import discounted
 from jaxgamma.model.mdp import MDP
+from jaxgamma.model.solutions import with_names_of
 from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.control import either, repeat, when
 from jaxgamma.runtime.kernels import FastKernel, Kernel
@@ -77,7 +78,8 @@ def solve_soft(
     initial = check_initial(mdp, initial)
     temperature = check_number(mdp, temperature, "temperature")
     limits = check_limits(mdp, tolerance, max_steps)
-    return run(_solve_soft, mdp, temperature, initial, *limits, retry=RETRY_SOLUTION, shares=True)
+    found = run(_solve_soft, mdp, temperature, initial, *limits, retry=RETRY_SOLUTION, shares=True)
+    return with_names_of(mdp, found)
 
 
 def _solve_soft(

@@ -18,7 +18,8 @@ from jax import lax
 from jaxgamma.errors import InputError
 from jaxgamma.model.batches import Batched, joint_batch_shape, run
 from jaxgamma.model.mdp import MDP, require_model, unchecked
-from jaxgamma.model.policy import check_policy, is_plan
+from jaxgamma.model.policy import check_policy
+from jaxgamma.model.solutions import is_plan
 from jaxgamma.runtime.compiling import with_options
 from jaxgamma.runtime.control import scan
 from jaxgamma.runtime.machine import require_memory
@@ -104,9 +105,10 @@ def _check_plan(mdp: MDP, solution: Any, steps: int) -> Batched:
 
 def _step_of(plan: Batched, as_one_loop: bool) -> Callable[[Any], Any]:
     steps = jnp.asarray(plan.value) if as_one_loop else viewed(plan.value)
+    rank = len(plan.batch_shape)
 
     def policy(t: Any) -> Any:
-        return steps[(slice(None),) * len(plan.batch_shape) + (t,)]
+        return Batched.of(steps[(slice(None),) * rank + (t,)], steps.ndim - rank - 1, "policy")
 
     return jax.jit(policy) if as_one_loop else policy
 

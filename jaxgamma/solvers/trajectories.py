@@ -1,5 +1,6 @@
 """Sampled trajectories."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,18 +14,18 @@ from jaxgamma.errors import InputError
 from jaxgamma.model.arrays import require_count
 from jaxgamma.model.batches import Batched, joint_batch_shape
 from jaxgamma.model.dynamics import require_rows, step_reward
-from jaxgamma.model.labels import is_pandas
+from jaxgamma.model.labels import has_names, is_pandas
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.naming import (
-    has_names,
     is_one_hot,
     numbered_states,
 )
-from jaxgamma.model.policy import Policy, follow, is_deterministic, is_plan
+from jaxgamma.model.policy import Policy, follow, is_deterministic
+from jaxgamma.model.solutions import is_plan
 from jaxgamma.model.transitions.form import cumulative
 from jaxgamma.model.validation import non_negative, sums_to_one
-from jaxgamma.runtime.batch_axes import over_batch
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.random_numbers import require_one_key
 from jaxgamma.runtime.routes import Needs
 from jaxgamma.solvers.arguments import check_start, require_states
 from jaxgamma.solvers.simulation import (
@@ -99,8 +100,8 @@ def simulate(
         key: A JAX random key.
         mdp: The model, or a function from the step t = 0, 1, … to that step's model.
         policy: As for `evaluate_finite`.
-        start: A state, or an array of states that begins with the model's batch axes, for one
-            trajectory from each. Floats `[S]` are a distribution to draw the start from.
+        start: A state, or an array of states for one trajectory from each. Its axes broadcast with
+            the batch axes of the model and the policy. Floats `[...,S]` are distributions.
             Integers that could be states or a distribution, such as `[0, 0, 1]`, are refused.
         steps: The length of a trajectory.
 
@@ -120,6 +121,7 @@ def _walk(
     restart: bool,
     recursion: Recursion,
 ) -> Any:
+    require_one_key(key)
     first, steps, spread = first_model(mdp), require_count("steps", steps, 0), None
     require_rows(first, "rollout" if recursion is _ROLLOUT else "simulate")
     start, batch = (
@@ -131,16 +133,15 @@ def _walk(
         key, for_start = jax.random.split(key)
         drawn = jax.random.categorical(for_start, jnp.log(jnp.maximum(start, 0)), shape=batch)
         start = jnp.where(non_negative(start).all(-1) & sums_to_one(start.sum(-1)), drawn, -1)
-    # Axes of `start` beyond those of a batch of models are more walkers in the same model.
-    shared = len(batch) if first.batch_shape or not batch else start.ndim
-    own, walkers = start.shape[:shared], start.shape[shared:]
-    batch = joint_batch_shape(Batched(None, batch), Batched(None, own, "start"))
-    start = jnp.broadcast_to(start.astype(int), batch + walkers)
-    given = Batched(keys_for(key, start.shape), batch), Batched(start, batch)
-    require_room(first, start.shape, steps, 8)
+    batch = joint_batch_shape(Batched(None, batch), Batched.of(start, 0, "start"))
+    start = jnp.broadcast_to(start.astype(int), batch)
+    given = Batched(keys_for(key, batch), batch), Batched(start, batch)
+    require_room(first, batch, steps, 8)
     again = (spread or given[1]) if restart else None
-    # The length of this empty array says for how many steps one model's rows will be drawn from.
-    uses = np.zeros((1 if callable(mdp) or callable(policy) or is_plan(policy) else steps, 0))
+    # The length of this empty array says how often one model's rows will be drawn from.
+    is_changing = callable(mdp) or callable(policy) or is_plan(policy)
+    walkers = start.size // max(math.prod(first.batch_shape), 1)
+    uses = np.zeros((walkers * (1 if is_changing else steps), 0))
     return unfold(recursion, mdp, first, policy, steps, *given, again, uses)
 
 
@@ -162,24 +163,24 @@ def _check_starts(mdp: MDP, start: Any) -> Array:
 
 
 class _Luck(NamedTuple):
-    """For each step and walker. It is all drawn before the loop, where that is vectorised."""
+    """For each step. It is all drawn before the loop, where that is vectorised."""
 
-    action: Float[Array, "T *N"]
-    move: Float[Array, "T *N"]
-    ending: Float[Array, "T *N"]
-    restart: Int[Array, "T *N"] | None
+    action: Float[Array, " T"]
+    move: Float[Array, " T"]
+    ending: Float[Array, " T"]
+    restart: Int[Array, " T"] | None
     """The state from which the next episode begins, if this step ends one."""
 
 
-class _Walkers(NamedTuple):
-    states: Int[Array, "*N"]
-    ended: Bool[Array, "*N"]
+class _Walker(NamedTuple):
+    state: Int[Array, ""]
+    ended: Bool[Array, ""]
     luck: _Luck
     time: Int[Array, ""]
 
 
-def _at_the_start(mdp: MDP, given: Any, steps: int) -> _Walkers:
-    keys, start, again, _ = given
+def _at_the_start(mdp: MDP, given: Any, steps: int) -> _Walker:
+    key, start, again, _ = given
 
     def of_one_step(key: PRNGKeyArray, start: Array) -> _Luck:
         for_action, for_move = jax.random.split(key)
@@ -191,17 +192,13 @@ def _at_the_start(mdp: MDP, given: Any, steps: int) -> _Walkers:
             start = jnp.searchsorted(sums, wanted).astype(start.dtype)
         return _Luck(action, move, ending, None if again is None else start)
 
-    def of_one_walker(key: PRNGKeyArray, start: Array) -> _Luck:
-        return jax.vmap(of_one_step, (0, None))(jax.random.split(key, max(steps, 1)), start)
-
-    luck = over_batch(of_one_walker, start.ndim, keys, start)
-    luck = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), luck)
-    return _Walkers(start, jnp.zeros_like(start, bool), luck, jnp.int32(0))
+    luck = jax.vmap(of_one_step, (0, None))(jax.random.split(key, max(steps, 1)), start)
+    return _Walker(start, jnp.zeros_like(start, bool), luck, jnp.int32(0))
 
 
-def _walking(mdp: MDP, policy: Policy, given: Any) -> Callable[[_Walkers], tuple[_Walkers, Any]]:
+def _walking(mdp: MDP, policy: Policy, given: Any) -> Callable[[_Walker], tuple[_Walker, Any]]:
     mdp, policy = jax.tree.map(jnp.asarray, (mdp, policy))
-    rows, draws = require_rows(mdp, "simulate"), given[1].size * given[3].shape[0]
+    rows, draws = require_rows(mdp, "simulate"), len(given[3])
     draw = rows.sampler(mdp.discount, draws)
     draw_end = None if mdp.ends is None else rows.sampler(mdp.ends, draws)
     impossible = follow(mdp, policy).impossible
@@ -233,19 +230,18 @@ def _walking(mdp: MDP, policy: Policy, given: Any) -> Callable[[_Walkers], tuple
         numbers = jnp.where(running, reward, 0), jnp.where(running & ~stops, discount, 0)
         return *after, Trajectory(state, action, *numbers, following, running)
 
-    def advance(now: _Walkers) -> tuple[_Walkers, Any]:
+    def advance(now: _Walker) -> tuple[_Walker, Any]:
         luck = jax.tree.map(
             lambda x: lax.dynamic_index_in_dim(x, now.time, 0, False, allow_negative_indices=False),
             now.luck,
         )
-        states, ended, taken = over_batch(move, now.states.ndim, now.states, now.ended, luck)
-        return _Walkers(states, ended, now.luck, now.time + 1), taken
+        state, ended, taken = move(now.state, now.ended, luck)
+        return _Walker(state, ended, now.luck, now.time + 1), taken
 
     return advance
 
 
-def _trajectory(last: _Walkers, taken: Trajectory, _: Any, inputs: Any) -> Trajectory:
-    taken = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), taken)
+def _trajectory(last: _Walker, taken: Trajectory, _: Any, inputs: Any) -> Trajectory:
     reward, discount = (nan_where(taken.state < 0, x, inputs) for x in taken[2:4])
     return taken._replace(reward=reward, discount=discount)
 

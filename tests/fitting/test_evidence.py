@@ -87,7 +87,7 @@ def test_segments_pay_the_reward_of_the_step_that_happened(form):
 def test_logged_numbers_are_names_and_are_not_taken_for_positions():
     log = pd.DataFrame({"id": 0, "time": range(101), "state": "s", "action": [1] * 80 + [0] * 21})
     with pytest.warns(UserWarning, match="no column reward"):
-        mdp = jg.from_log(log, discount=0.5).replace(reward=[[np.log(4), 0]])
+        mdp = jg.from_log(log, discount=0.5, actions=[1, 0]).replace(reward=[[np.log(4), 0]])
     named = jg.Choices(log["state"][:100], log["action"][:100].astype(str))
     assert_allclose(np.exp(named.log_likelihood(mdp)), [0.8] * 80 + [0.2] * 20)
     for evidence in (

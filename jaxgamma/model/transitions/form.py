@@ -52,8 +52,9 @@ class StandIn(NamedTuple):
     rows: "Listed"
     discount: Any
     ends: Any
-    stored: Callable[[Any, Array, Any], tuple[Any, ...]] = lambda *checked: checked
-    """From the checked rows, discount and ends, the three arrays to store."""
+    stored: Callable[[Any, Array, Any, Any], tuple[Any, ...]] = lambda *checked: checked[:3]
+    """The transition, discount and ends to store, from those that were checked, and from the mask
+    of the rows that were made to stay, or None."""
 
 
 class Form(ABC):
@@ -175,6 +176,10 @@ class Listed(Form):
 
         That share of each step leads to the copy of its next state.
         """
+
+    @abstractmethod
+    def staying(self, stays: Bool[Array, "... S A"]) -> Self:
+        """With a sure return to the state in place of the marked rows."""
 
     @abstractmethod
     def with_returns(self) -> Self:

@@ -91,6 +91,9 @@ class Full(Listed):
         copies = xp.repeat(xp.eye(size, 2 * size, size, dtype)[:, None], n_actions, 1)
         return xp.concatenate([rows, copies])
 
+    def staying(self, stays: Array) -> Self:
+        return type(self)(xp.where(stays[..., None], self.returns(), self.probability))
+
     def with_returns(self) -> Self:
         return self
 

@@ -83,8 +83,16 @@ class Implicit(Form):
         discount, *rest = (x[0, 0] if x.ndim == 3 else x for x in by_step)
         index, sums = _survey(operator, (discount == 1).any(), discount)
 
-        def stored(_: Any, *arrays: Any) -> tuple[Any, ...]:
-            return operator, *jax.tree.map(lambda x: x[None, None, :, 0] if tomorrow else x, arrays)
+        def stored(_: Any, discount: Array, ends: Any, stays: Any) -> tuple[Any, ...]:
+            if tomorrow and (stays is not None or isinstance(operator.expect, _Staying)):
+                raise InputError(
+                    "With an Operator, terminal states and empty rows need a discount that is at "
+                    "most [S, A]."
+                )
+            arrays = jax.tree.map(
+                lambda x: x[None, None, :, 0] if tomorrow else x, (discount, ends)
+            )
+            return operator if stays is None else _staying(operator, stays), *arrays
 
         return StandIn(Padded(index, sums), discount, rest[0] if rest else None, stored)
 
@@ -121,8 +129,43 @@ class _Mixture:
         return (weights * jnp.where(weights > 0, self.expect(u, *params), 0)).sum(1, keepdims=True)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Staying:
+    """An `expect` in which the marked rows return to their states."""
+
+    expect: Callable[..., Array]
+
+    def __call__(self, u: Array, stays: Array, *params: Any) -> Float[Array, "S A"]:
+        return jnp.where(stays, u[:, None], self.expect(u, *params))
+
+
+@dataclasses.dataclass(frozen=True)
+class _StayingByPolicy:
+    """The same for `expect_policy`."""
+
+    expect: Callable[..., Array]
+
+    def __call__(self, u: Array, actions: Array, stays: Array, *params: Any) -> Array:
+        own = jnp.take_along_axis(stays, actions[:, None], 1)[:, 0]
+        return jnp.where(own, u, self.expect(u, actions, *params))
+
+
+def _staying(operator: Operator, stays: Bool[Array, "S A"]) -> Operator:
+    if isinstance(operator.expect, _Staying):
+        earlier, *params = operator.params
+        return dataclasses.replace(operator, params=(stays | earlier, *params))
+    return dataclasses.replace(
+        operator,
+        expect=_Staying(operator.expect),
+        params=(stays, *operator.params),
+        expect_policy=operator.expect_policy and _StayingByPolicy(operator.expect_policy),
+    )
+
+
 def _prepare(operator: Operator, dtype: DTypeLike) -> Operator:
     """Check its shape, freeze its functions, and make `params` of traced values in them."""
+    if isinstance(operator.expect, _Staying):  # A model has prepared it already.
+        return operator
     params = operator.params if isinstance(operator.params, tuple | list) else (operator.params,)
     params = jax.tree.map(jnp.asarray, snapshot(tuple(params)))
     example, pairs = (

@@ -232,12 +232,31 @@ class Ragged(Listed, Stored):
             2 * self.width,
         )
 
+    def staying(self, stays: Array) -> Self:
+        """An empty row stays empty, so `with_an_entry_in_each_row` must come first."""
+        rows = self._with_batch(stays.shape[:-2])
+        own = rows.spread(xp.broadcast_to(xp.arange(stays.shape[-2])[:, None], rows._pairs))
+        entry = xp.broadcast_to(xp.arange(rows.index.shape[-1]), rows.index.shape)
+        is_first = entry == rows.spread(rows.starts[..., :-1].reshape(rows._pairs))
+        return dataclasses.replace(
+            rows,
+            index=xp.where(rows.spread(stays), own.astype(np.int32), rows.index),
+            probability=xp.where(rows.spread(stays), is_first, rows.probability),
+        )
+
+    def with_an_entry_in_each_row(self) -> Self:
+        """Of one instance whose rows are concrete. An empty row gets a return of probability 0."""
+        return self._with_returns(np.diff(self.starts) == 0)
+
     def with_returns(self) -> Self:
         """Of one instance whose rows are concrete."""
-        starts, n_rows = np.asarray(self.starts), self.starts.shape[-1] - 1
-        index = np.insert(np.ravel(self.index), starts[1:], np.arange(n_rows) // self.n_actions)
-        values = np.insert(np.ravel(self.probability), starts[1:], 0)
-        return self.from_rows(starts + np.arange(n_rows + 1), index, values, self.n_actions)
+        return self._with_returns(np.ones(self.starts.shape[-1] - 1, bool))
+
+    def _with_returns(self, marked: np.ndarray) -> Self:
+        starts, rows = np.asarray(self.starts), np.flatnonzero(marked)
+        index = np.insert(np.ravel(self.index), starts[rows + 1], rows // self.n_actions)
+        values = np.insert(np.ravel(self.probability), starts[rows + 1], 0)
+        return self.from_rows(starts + np.r_[0, marked.cumsum()], index, values, self.n_actions)
 
     def arrays(self) -> dict[str, Array]:
         return {"transition": self.probability, "index": self.index, "starts": self.starts}

@@ -131,6 +131,14 @@ class Padded(Listed):
         pairs = (index, own), (chance, first)
         return Successors(*(xp.concatenate([x, xp.broadcast_to(y, x.shape)]) for x, y in pairs))
 
+    def staying(self, stays: Array) -> Self:
+        *_, n_states, _, width = self.index.shape
+        own, stays = np.arange(n_states, dtype=np.int32)[:, None, None], stays[..., None]
+        own, first = (broadcast(x, self.index.shape) for x in (own, np.arange(width) == 0))
+        return type(self)(
+            xp.where(stays, own, self.index), xp.where(stays, first, self.probability)
+        )
+
     def with_returns(self) -> Self:
         shape = (*self.index.shape[:-1], 1)
         own = xp.broadcast_to(xp.arange(shape[-3], dtype=self.index.dtype)[:, None, None], shape)

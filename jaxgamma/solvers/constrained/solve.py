@@ -25,6 +25,7 @@ from jaxgamma.model.dynamics import (
 )
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import follow_for_ever
+from jaxgamma.model.solutions import with_names_of
 from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
@@ -99,7 +100,7 @@ def solve_constrained(mdp: MDP, start: Any, costs: Any, limits: Any) -> Constrai
             f"limits[{np.argwhere(np.isnan(limits))[0, -1]}] is NaN. For no limit, give inf."
         )
     limits = Batched.of(limits, 1, "limits")
-    return run(_solve_constrained, mdp, start, costs, limits, needs=Needs.NUMPY)
+    return with_names_of(mdp, run(_solve_constrained, mdp, start, costs, limits, needs=Needs.NUMPY))
 
 
 class _Vertex(NamedTuple):

@@ -50,7 +50,7 @@ def evaluate(mdp: MDP, policy: Any = None, *, prefix: Any = None) -> Float[Array
         mdp: The model.
         policy: Integer actions `[...,S]`, or probabilities `[...,S,A]`. Its batch axes
             broadcast with the model's. You may also give a solution, or names: a list, a dict by
-            state, or one action for all states. With one action, you may leave the policy out.
+            state, or one action for all states. If no state has a choice, you may leave it out.
         prefix: Policies `[...,H,S]` or `[...,H,S,A]` that are followed first, for one step each.
 
     >>> cliff, stay, down = jg.examples.cliff(), [0, 0, 0], [0, 1, 1]

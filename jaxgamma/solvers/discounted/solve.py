@@ -12,6 +12,7 @@ from jaxgamma.linalg.sparse import SPARSE_FROM
 from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import grows
 from jaxgamma.model.mdp import MDP
+from jaxgamma.model.solutions import with_names_of
 from jaxgamma.model.transitions import form_of
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.control import repeat
@@ -71,7 +72,7 @@ def solve(
     limits = check_limits(mdp, tolerance, max_steps)
     # NumPy may find that a large dense model is sparse, and then needs another number of steps.
     counts_steps = max_steps is not None and mdp.n_states >= SPARSE_FROM
-    return run(
+    found = run(
         _solve,
         mdp,
         initial,
@@ -80,6 +81,7 @@ def solve(
         needs=Needs.NUMPY if counts_steps else Needs.NOTHING,
         shares=True,
     )
+    return with_names_of(mdp, found)
 
 
 def _solve(mdp: MDP, initial: Array | None, tolerance: Array, max_steps: Array) -> Solution:

@@ -12,6 +12,7 @@ from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import grows, is_contracting, is_valid, with_rows
 from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP, require_model
+from jaxgamma.model.solutions import with_names_of
 from jaxgamma.model.transitions import form_of
 from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.kernels import Kernel
@@ -58,7 +59,7 @@ def solve_total(mdp: MDP, *, max_steps: Any = None) -> Solution:
         if plain:  # Every policy ends, so an Operator's rows need not be found.
             return solve(mdp, max_steps=max_steps)
     limit = check_limits(mdp, None, max_steps)[1]
-    return run(_solve_total, mdp, limit, needs=Needs.NUMPY)
+    return with_names_of(mdp, run(_solve_total, mdp, limit, needs=Needs.NUMPY))
 
 
 def _refuse_growth(mdp: MDP) -> None:

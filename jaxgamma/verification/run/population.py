@@ -154,7 +154,9 @@ def assemble(
 ) -> MDP:
     """These models are valid by construction, so they skip the constructor's checks."""
     masks = xp.broadcast_to(available, reward.shape), xp.broadcast_to(terminal, reward.shape[:-1])
-    return MDP.tree_unflatten((None, None), (transition, reward, discount, *masks, None, {}, None))
+    return MDP.tree_unflatten(
+        (None, None), (transition, reward, discount, *masks, None, {}, None, None)
+    )
 
 
 def _admissible(
