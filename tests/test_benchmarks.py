@@ -14,7 +14,7 @@ def run_suite(folder, *arguments):
     return json.loads((folder / "results.json").read_text())
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_row_is_checked_timed_and_written(tmp_path):
     content = run_suite(tmp_path)
     assert [row["dtype"] for row in content["results"]] == ["float64", "float32"]

@@ -49,7 +49,7 @@ def wait_for_progress(path, process, beyond=0):
     pytest.fail(f"The run ended first: {process.communicate()}")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_run_resumes_after_ctrl_c_and_after_kill(launch, command, tmp_path, uninterrupted):
     # A shell's background job ignores Ctrl-C, and its children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -165,7 +165,7 @@ def test_a_discount_that_overshoots_to_zero_comes_back():
     assert_allclose(found, models.discount[104], atol=1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_saddle_is_left():
     alternating = jg.tabular(np.eye(2)[[[1, 1], [0, 0]]])
     policies = [[0, 1], [1, 0], [0, 0], [1, 1]]
@@ -203,7 +203,7 @@ def test_a_likelihood_with_no_infinite_sum_has_no_edge(discount):
     assert jg.standard_errors(model, seen, found) == pytest.approx(error)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_more_than_a_thousand_parameters_are_fitted_by_default():
     """L-BFGS takes over from BFGS at that size."""
     wanted = np.linspace(-1, 1, 1200).reshape(2, 600)

@@ -77,7 +77,7 @@ def test_a_tied_free_loop_meets_its_tolerance_however_many_a_batch_has(count):
     assert_allclose(found.utility[:count, 0], 0.3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["plain", "gpu, plain", "jit"])
 def test_the_frozen_lake_has_one_policy(route):
     lake = jg.from_gymnasium(gymnasium.make("FrozenLake8x8-v1"), 1.0)

@@ -78,7 +78,7 @@ def test_reverse_over_reverse():
     assert_allclose(jax.jit(jax.grad(jax.grad(utility)))(0.5), 2 / 0.5**3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @each_solver
 def test_nested_vmap_inside_shard_map_matches_the_batched_call(solver):
     spec, mesh = PartitionSpec("x"), Mesh(jax.devices(), ("x",))
@@ -167,7 +167,7 @@ def test_float32_stays_float32_at_full_precision_and_lapack_is_never_batched(sol
 
 
 @pytest.mark.parametrize("n_states", [8, 40])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_gpu_kernels_lower_for_cuda_and_are_right(n_states):
     traced = jax.jit(lambda m: [solver(m) for solver in SOLVERS.values()]).trace(abstract(n_states))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
