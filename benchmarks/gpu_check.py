@@ -21,7 +21,7 @@ from jax.experimental import topologies
 
 import jaxgamma as jg
 from benchmarks.suite import textbook
-from jaxgamma.runtime.routes import force_route
+from jaxgamma.runtime.plan import force_route
 from jaxgamma.verification.claims.paper import default_claims
 from jaxgamma.verification.run.plan import Job, plan
 from jaxgamma.verification.run.stream import examine_share

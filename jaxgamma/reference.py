@@ -69,8 +69,14 @@ def predicted_utility(
 ) -> ByState:
     """Theorem 7: u = u* − S (I − γP) (v* − v), where v is the value in the optimizing MDP."""
     constant = jnp.full_like(discount, gamma)
-    new_reward = optimizing_mdp(transition, reward, discount, gamma)
-    regret = solve(transition, new_reward, constant)[0]
-    regret -= evaluate(transition, new_reward, constant, policy)
+    best, _ = solve(transition, reward, discount)
+    new_reward = q_values(transition, reward, discount - gamma, best)
+    best_value, _ = solve(transition, new_reward, _after(best, constant))
+    regret = best_value - evaluate(transition, new_reward, _after(best_value, constant), policy)
     loss = regret - policy_matrix(transition, constant, policy) @ regret
-    return solve(transition, reward, discount)[0] - successor(transition, discount, policy) @ loss
+    return best - successor(transition, _after(loss, discount), policy) @ loss
+
+
+def _after(earlier: Array, x: Array) -> Array:
+    """`x`, once `earlier` is known. Two batched LAPACK calls at once can deadlock JAX 0.10."""
+    return x + 0 * earlier.sum()

@@ -6,7 +6,7 @@ from unittest import mock
 import jax
 
 import jaxgamma as jg
-from jaxgamma.runtime.routes import Place, Route, force_route
+from jaxgamma.runtime.plan import Place, force_route
 
 
 @contextlib.contextmanager
@@ -14,7 +14,7 @@ def _as_on_a_gpu():
     """With small tiles, since large batched LAPACK calls can deadlock two CPU devices."""
     with (
         force_route(platform="gpu"),
-        mock.patch("jaxgamma.runtime.method._GPU_TILE_ENTRIES", 2**11),
+        mock.patch("jaxgamma.runtime.plan._GPU_TILE_ENTRIES", 2**11),
     ):
         yield
 
@@ -29,12 +29,13 @@ def _way(route=None, transform=lambda f: f, on_gpu=False):
 
 ROUTES = {
     "plain": _way(),
-    "numpy": _way(Route(Place.NUMPY)),
-    "plain, general": _way(Route(Place.CHUNKS)),
+    "numpy": _way(Place.NUMPY),
     "jit": _way(transform=jax.jit),
-    "jit, fast": _way(Route(Place.TRACED, fast=True), jax.jit),
-    "callback": _way(Route(Place.CALLBACK), jax.jit),
+    "jit, one by one": _way(
+        transform=lambda f: jax.jit(lambda *x: jax.lax.map(lambda y: f(*y), x))
+    ),
+    "callback": _way(Place.CALLBACK, jax.jit),
     "parallel": _way(transform=jg.parallel),
     "gpu, plain": _way(on_gpu=True),
-    "gpu, jit": _way(Route(Place.TRACED, fast=True), jax.jit, on_gpu=True),
+    "gpu, jit": _way(transform=jax.jit, on_gpu=True),
 }

@@ -23,7 +23,6 @@ from jaxgamma.model.arrays import require_count
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.placement import untransformed
-from jaxgamma.runtime.routes import force_route
 from jaxgamma.solvers.discounted.admissibility import certify
 from jaxgamma.text import counted
 
@@ -168,12 +167,10 @@ def _show(step: int, loss: float) -> None:
 
 
 def _conclude(objective: Objective, start: Any, state: Descent) -> Fit:
-    with force_route(written_out=False):  # This runs once.
-        found, admissible, near_edge = _summarise(objective, start, state)
+    found, admissible, near_edge = _summarise(objective, start, state)
     if not isinstance(near_edge, jax.core.Tracer) and not near_edge:
         return found
-    with force_route(written_out=False):
-        at_edge = found.at_edge | near_edge & _meets_edge(objective, found, state.gauge, admissible)
+    at_edge = found.at_edge | near_edge & _meets_edge(objective, found, state.gauge, admissible)
     return dataclasses.replace(found, converged=found.converged & ~at_edge, at_edge=at_edge)
 
 

@@ -13,7 +13,7 @@ from jaxgamma.model.dynamics import discounted, is_valid, step_discount
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import follow, is_deterministic, probabilities
 from jaxgamma.model.validation import divisor
-from jaxgamma.runtime.method import MEDIUM, PLAIN
+from jaxgamma.runtime.plan import MEDIUM, PLAIN
 from jaxgamma.solvers.occupancy import occupancy_of
 
 _EPS = np.finfo(float).eps

@@ -35,11 +35,10 @@ from jaxgamma.model.policy import follow_for_ever, probabilities
 from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.machine import require_memory
-from jaxgamma.runtime.method import MEDIUM
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import broadcast, is_cheap_to_read, known_value, to_host
+from jaxgamma.runtime.plan import MEDIUM, Place
 from jaxgamma.runtime.primitive import tiled
-from jaxgamma.runtime.routes import Needs
 from jaxgamma.solvers.discounted.evaluation import chain_utility
 from jaxgamma.solvers.results import Status
 from jaxgamma.text import printable
@@ -144,7 +143,7 @@ def represent(
     _require_room(environment, evidence)
     if not batch:
         _check(environment, evidence)
-    reward, *rest = run(_represent, environment, evidence, is_strict, needs=Needs.NUMPY)
+    reward, *rest = run(_represent, environment, evidence, is_strict, needs=Place.NUMPY)
     found = Representation(unchecked(environment, reward=reward, _timing=None), *rest)
     if not batch and known_value(found.status) == Status.INVALID:
         _refuse_divergence(environment, evidence)
@@ -257,7 +256,7 @@ def _goes_by_state(mdp: MDP, evidence: Any) -> bool:
 
 def _state_by_state(mdp: MDP, evidence: Utilities, free: np.ndarray, eps: float) -> tuple[Any, ...]:
     """Each policy's reward is u − M u, so each state has a small system of its own."""
-    chains = [follow_for_ever(mdp, policy).for_solving() for policy in evidence.policies]
+    chains = [follow_for_ever(mdp, policy) for policy in evidence.policies]
     if any(chain_utility(chain)[1].any() for chain in chains):
         raise InputError
     matrices, values = [chain.matrix for chain in chains], np.asarray(evidence.values, float)

@@ -122,9 +122,9 @@ def _by_solving(moves: Graph, labels: Labels) -> Vector:
     for _ in range(_SWEEPS):
         busy = (busy + onward @ busy) / 2
     roots = heaviest(busy, labels)
-    found = Compressed(onward, 1.0 * ~roots).series(1.0 * roots[:, None])
+    found = Compressed(onward, 1.0 * ~roots).series(1.0 * roots)
     vouched = np.finfo(float).eps * found.spread <= _TRUSTED * found.size
-    return np.where(vouched & ~found.failed, found.total, np.nan)[:, 0] / leaving
+    return np.where(vouched & ~found.failed, found.total, np.nan) / leaving
 
 
 class Classes(NamedTuple):
@@ -191,8 +191,8 @@ def sparse_cycles(classes: Classes) -> Cycles:
     jumps = Compressed((diags_array(wait) @ moves).tocsr(), np.ones(len(roots)))
 
     def summed(b: Vector) -> Vector:
-        found = jumps.series(b[:, None])
-        return np.where(found.failed, np.nan, found.total)[:, 0]
+        found = jumps.series(b)
+        return np.where(found.failed, np.nan, found.total)
 
     def at_next_root(x: Vector) -> Vector:
         if (x[roots] == x[roots][0]).all() or not np.isfinite(x[roots]).all():

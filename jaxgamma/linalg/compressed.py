@@ -13,6 +13,7 @@ from jaxgamma.linalg import graph
 from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.iterative import SPARE_TERMS, Iterative
 from jaxgamma.linalg.matrix import Cause, Series, size_floor
+from jaxgamma.linalg.refinement import sum_by_refinement
 from jaxgamma.linalg.sparse_lu import Factors, Fill, factorise, foresee, spreads_fast, sum_directly
 from jaxgamma.runtime.threads import in_blocks
 
@@ -33,8 +34,6 @@ def _view(matrix: csr_array, rows: slice) -> csr_array:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Compressed(Iterative):
-    """It has no lanes of its own, and takes arguments with one lane or none."""
-
     rows: csr_array
     """Perhaps a view of a model's arrays, with zeros and repeats. SciPy must not tidy it."""
     factor: np.ndarray
@@ -104,10 +103,9 @@ class Compressed(Iterative):
         if "terms" not in self.memo:
             sound = self.rows.data.min(initial=0) >= 0 and self.factor.min() >= 0
             self.memo["terms"] = np.diff(self.rows.indptr).max() + SPARE_TERMS if sound else np.inf
-        return np.full(1, self.memo["terms"], self.factor.dtype)
+        return self.factor.dtype.type(self.memo["terms"])
 
     def take(self, index: Any) -> Self:
-        index = index.reshape(-1)
         if not np.array_equal(index, self.memo.get("policy", ())):
             self.memo.pop("taken", None)  # Two of them might not fit.
             states, action = np.arange(len(index)), np.maximum(index, 0)
@@ -117,7 +115,7 @@ class Compressed(Iterative):
         return self.memo["taken"]
 
     def mix(self, weights: Any) -> Self:
-        weights = weights.reshape(self.factor.shape) * self.factor
+        weights = weights * self.factor
         starts = np.arange(0, weights.size + 1, weights.shape[1], dtype=self.rows.indptr.dtype)
         columns = np.arange(weights.size, dtype=starts.dtype)
         mixer = csr_array((weights.ravel(), columns, starts), self.rows.shape[::-1])
@@ -127,7 +125,7 @@ class Compressed(Iterative):
     def scale(self, rows: Any, columns: Any = None) -> Self:
         scaled = self.rows
         if columns is not None:
-            entries = scaled.data * columns.ravel().take(scaled.indices)
+            entries = scaled.data * columns.take(scaled.indices)
             scaled = csr_array((entries, scaled.indices, scaled.indptr), scaled.shape)
         return type(self)(scaled, self.factor * rows.reshape(self.factor.shape))
 
@@ -142,16 +140,18 @@ class Compressed(Iterative):
         return self._holding(graph.keeping(self.tidy, graph.stays_within(self.tidy, labels)))
 
     def lasting(self, sums: Any, floor: Any) -> Any:
-        spare = sums[..., 0].astype(float) - floor
-        return graph.lasting(self.tidy, spare >= 0, spare).any(1, keepdims=True)
+        spare = sums.astype(float) - floor
+        return graph.lasting(self.tidy, spare >= 0, spare).any(1)
 
     def reaching(self, marked: Any, dtype: Any) -> Any:
-        return graph.reaching(self.tidy, marked[:, 0])[:, None] if marked.any() else marked
+        return graph.reaching(self.tidy, marked) if marked.any() else marked
 
     def in_full(self) -> Any:
         return self.tidy.astype(self.factor.dtype).toarray().reshape(*self.factor.shape, -1)
 
-    def series(self, b: Any, magnitude: Any = None, guess: Series | None = None) -> Series:
+    def series(
+        self, b: Any, magnitude: Any = None, guess: Any = None, wanted: Any = None
+    ) -> Series:
         if not self.is_factorised and (self.is_wide() or self.fill > Fill.LIGHT):
             found = self.iterated_series(b, magnitude, guess, _TRIAL_SWEEPS)
             if found.cause != Cause.UNSOLVED:
@@ -159,11 +159,16 @@ class Compressed(Iterative):
             if self.fill == Fill.TOO_HEAVY:
                 return super().series(b, magnitude, guess)
             if self.fill == Fill.HEAVY and len(b) <= _FITS_IN_FULL:
-                return Dense(self.in_full()[..., None]).series(b, magnitude)
+                return Dense(self.in_full()).series(b, magnitude)
         magnitude = np.abs(b if magnitude is None else magnitude) + size_floor(b.dtype)
-        found = sum_directly(self.tidy, self.factors, b[:, 0], magnitude[:, 0])
-        return Series(*(x[..., None] for x in found))
+        return sum_directly(self.tidy, self.factors, b, magnitude)
+
+    def _from_leaks(self, b: Any, leak: Any, transposed: bool, found: Series) -> Any:
+        def as_matrix(rows: csr_array) -> Compressed:
+            return Compressed(rows, np.ones(len(b)))
+
+        return sum_by_refinement(self.tidy, leak, b, transposed, found, as_matrix)
 
     def first_step_toward(self, allowed: Any, targets: Any, dtype: Any) -> Any:
-        nearer = graph.steps_nearer(self.tidy, allowed[..., 0], targets[:, 0])[0]
-        return np.where(nearer.any(1), nearer.argmax(1), -1).astype(np.int32)[:, None]
+        nearer = graph.steps_nearer(self.tidy, allowed, targets)[0]
+        return np.where(nearer.any(1), nearer.argmax(1), -1).astype(np.int32)

@@ -3,10 +3,11 @@
 A dense exponential is found for a short time, and then squared. Every term is a product of numbers
 that are not negative, so rates that differ by many orders of magnitude lose no digits.
 
-A large sparse one is never formed. If it has few jumps to follow, SciPy follows them. Otherwise it
+A large sparse one is never formed. If it has few jumps to follow, they are followed. Otherwise it
 takes long implicit steps, whose cost does not depend on how fast the fastest jumps are.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from jaxgamma.runtime.control import scan, when
 _TERMS = 18  # Of the series for a time in which the fastest state expects half a jump.
 _MOST_SQUARINGS = 80
 _MOST_WORK = 3 * 10**7  # Expected jumps times entries, for a method that follows every jump.
+_MOST_TRIES, _NEGLIGIBLE = 256, 1e-20  # In one piece of time; and as a share of its result.
 _SQUARED_UP_TO = 200  # States. A stiff sparse generator of this size is solved as a dense one.
 _ORDER, _MOST_STEPS, _AGREEMENT = 5, 2**12, 1e-10  # Of the implicit steps.
 
@@ -117,8 +119,6 @@ def _advanced(
     factors: _Factored, now: Any, times: np.ndarray, size: int | None = None
 ) -> np.ndarray:
     """The solution of dx/dt = A x, from each time to the next. Its first `size` entries count."""
-    from scipy.sparse.linalg import expm_multiply
-
     matrix, (ordered, places) = (
         (factors.left @ factors.right).tocsc(),
         np.unique(times, return_inverse=True),
@@ -129,12 +129,34 @@ def _advanced(
         if np.isfinite(now).all() and gap:
             is_short = _work(matrix, gap) <= allowed
             now = (
-                expm_multiply(gap * matrix, now)
+                _jump_by_jump(gap * matrix, now)
                 if is_short
                 else _implicitly(factors, matrix, now, gap, size)
             )
         found.append(now[:size])
     return np.array(found)[places]
+
+
+def _jump_by_jump(matrix: Any, now: Any) -> Any:
+    """exp(A)·now, as a mean over the Poisson number of jumps that are tried at the fastest rate.
+
+    SciPy's `expm_multiply` would draw from NumPy's global generator, and change a user's numbers.
+    """
+    from scipy import sparse
+
+    rate = max(abs(matrix.diagonal()).max(), 1)
+    jump, pieces = (
+        (matrix / rate + sparse.eye_array(len(now))).tocsr(),
+        math.ceil(rate / _MOST_TRIES),
+    )
+    tries = rate / pieces
+    for _ in range(pieces):
+        now = term = now * math.exp(-tries)
+        for count in itertools.count(1):
+            now = now + (term := jump @ term * (tries / count))
+            if count > tries and not abs(term).max() > _NEGLIGIBLE * abs(now).max():
+                break
+    return now
 
 
 def _implicitly(factors: _Factored, matrix: Any, start: Any, time: float, size: int | None) -> Any:

@@ -1,27 +1,37 @@
-"""Matrices that are never formed for a whole batch, so that what it shares is not copied."""
+"""The square matrix M that a policy makes of K, and its sums.
+
+A row's *leak* is what its sum lacks of 1. If the leak is 1e-12, the entries hold only four of its
+digits, and a solver that subtracts them from 1 gets no more right. So the leak is kept beside the
+matrix. Over a long horizon, a final sum is found again from the leaks, with no subtraction.
+"""
 
 import dataclasses
 from typing import Any, Self
 
 import jax
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxgamma.linalg.lanes import choose, one_hot, total
+from jaxgamma.linalg.direct import directly
+from jaxgamma.linalg.lanes import choose, total
+from jaxgamma.linalg.matrix import Series, Square, size_floor
+from jaxgamma.linalg.sweeps import by_a_sweep, by_sweeps
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import mark_varying
-from jaxgamma.runtime.method import PLAIN, Method
-from jaxgamma.runtime.storage import Storage, Stored
+from jaxgamma.runtime.plan import PLAIN, Plan, Solver, Storage
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Followed(Stored):
-    """The square matrix M that a policy makes of K. A product with it is a product with K."""
+class Followed(Square):
+    """Until it is formed, a product with M is a product with K, so a shared T is not copied."""
 
     rows: Any
-    """K, with rows `[S,A]`."""
-    choice: Int[Array, "S *B"] | Float[Array, "S A *B"]
+    """K, with rows `[S,A]`; or M itself, if there is no `choice`."""
+    choice: Int[Array, "S *B"] | Float[Array, "S A *B"] | None = None
     """An action for each state, with −1 for none, or a weight for each action."""
+    leak: Float[Array, "S *B"] | None = None
+    """Of each row of M. If it is negative anywhere, it is not used."""
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
@@ -29,73 +39,67 @@ class Followed(Stored):
         return self.rows.storage
 
     @property
-    def method(self) -> Method:
-        return self.rows.method
+    def plan(self) -> Plan:  # type: ignore[override]
+        return self.rows.plan
 
-    @property
-    def _is_mixture(self) -> bool:
-        return xp.issubdtype(self.choice.dtype, xp.floating)
+    def is_shared(self) -> bool:
+        return self.choice is not None and self.rows.is_shared()
 
     def apply(self, x: Array) -> Array:
+        if self.choice is None:
+            return (self.rows.transpose() if self.transposed else self.rows).apply(x)
         if self.transposed:
             x = mark_varying(x, (x, self))
             return jax.vjp(self.transpose().apply, x)[1](x)[0]
-        if self._is_mixture:
+        if xp.issubdtype(self.choice.dtype, xp.floating):
             return total((self.choice * self.rows.apply(x)).swapaxes(0, 1))
         return choose(self.rows.apply(x), self.choice)
+
+    def roundings(self) -> Array:
+        return self.rows.roundings()
 
     def transpose(self) -> Self:
         return dataclasses.replace(self, transposed=not self.transposed)
 
-    def scale(self, rows: Float[Array, " S"], columns: Array | None = None) -> Self:
-        return dataclasses.replace(self, rows=self.rows.scale(rows[:, None], columns))
+    def without(self, states: Bool[Array, " S"]) -> Self:
+        """With nothing beyond those states."""
+        leak = None if self.leak is None else xp.where(states, 1, self.leak)
+        if self.choice is None:
+            return dataclasses.replace(self, rows=self.rows.scale(~states), leak=leak)
+        is_mixture = self.choice.ndim == 2
+        choice = xp.where(
+            states[:, None] if is_mixture else states, 0 if is_mixture else -1, self.choice
+        )
+        return dataclasses.replace(self, choice=choice, leak=leak)
 
-    def formed(self) -> Any:
-        """As a `Matrix`."""
-        matrix = self.rows.mix(self.choice) if self._is_mixture else self.rows.take(self.choice)
-        return matrix.transpose() if self.transposed else matrix
+    def formed(self) -> Self:
+        """With M as a matrix of its own."""
+        if self.choice is None:
+            return self
+        is_mixture = xp.issubdtype(self.choice.dtype, xp.floating)
+        rows = self.rows.mix(self.choice) if is_mixture else self.rows.take(self.choice)
+        return dataclasses.replace(self, rows=rows, choice=None)
 
-    def for_solving(self, method: Method = PLAIN) -> Any:
-        if method.shared:
-            return dataclasses.replace(self, rows=self.rows.for_solving(method))
-        return self.formed().for_solving(method)
+    def for_solving(self, plan: Plan = PLAIN) -> Self:
+        own = self if plan.solver is Solver.SHARED else self.formed()
+        return dataclasses.replace(own, rows=own.rows.for_solving(plan))
 
-    def weights(self) -> Float[Array, "S A B"]:
-        """For `Shared` rows, what multiplies each row of their entries."""
-        factor = self.rows.factor
-        return factor * (self.choice if self._is_mixture else one_hot(self.choice, factor.shape[1]))
+    def series(
+        self, b: Array, magnitude: Any = None, guess: Series | None = None, wanted: Any = np.True_
+    ) -> Series:
+        """Of a dense matrix."""
+        magnitude = xp.abs(b if magnitude is None else magnitude) + size_floor(b.dtype)
+        if self.plan.sweeps and guess is not None:
+            return by_a_sweep(self, b, magnitude, guess, wanted, None)
+        return directly(self, b, magnitude, wanted, None)
 
-    def of_lane(self, weights: Float[Array, "S A"]) -> Float[Array, "S S"]:
-        """For `Shared` rows, M in full, from one lane of `weights()`."""
-        entries = self.rows.entries
-        if self._is_mixture:
-            matrix = total((weights[:, :, None] * entries).swapaxes(0, 1))
-        else:
-            matrix = weights.max(1)[:, None] * choose(entries, weights.argmax(1))
-        return matrix.T if self.transposed else matrix
-
-    def in_full(self) -> Float[Array, "S S B"]:
-        """For `Shared` rows."""
-        weighted = self.weights()[:, :, None] * self.rows.entries[..., None]
-        matrix = total(weighted.swapaxes(0, 1))
-        return matrix.swapaxes(0, 1) if self.transposed else matrix
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Shared(Stored):
-    """K in lanes that all have the same T. A product with all the lanes is one matrix product."""
-
-    entries: Float[Array, "S A S"]
-    factor: Float[Array, "S A B"]
-    method: Method
-
-    def apply(self, x: Float[Array, "S B"]) -> Float[Array, "S A B"]:
-        product = self.method.dot(self.entries.reshape(-1, len(x)), x)
-        return self.factor * product.reshape(self.factor.shape)
-
-    def take(self, index: Int[Array, "S B"]) -> Followed:
-        return Followed(self, index)
-
-    def mix(self, weights: Float[Array, "S A B"]) -> Followed:
-        return Followed(self, weights)
+    def summed(self, b: Float[Array, "S *B"], stuck: Bool[Array, "S *B"]) -> Series:
+        """The final sum. It fails exactly where it diverges, or reaches a state that is `stuck`."""
+        if self.storage != Storage.DENSE:
+            found = self.rows.final_sum(b, self.leak, self.transposed)
+            return found._replace(failed=found.failed | self.rows.reaching(stuck, b.dtype))
+        return (
+            by_sweeps(self, b, stuck)
+            if self.plan.sweeps
+            else directly(self, b, None, np.True_, stuck)
+        )

@@ -1,4 +1,4 @@
-"""Matrices that are known by their products, such as a user's function. They have one lane."""
+"""Matrices that are known by their products, such as a user's function. They have no lanes."""
 
 import dataclasses
 import functools
@@ -11,13 +11,16 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgamma.linalg.dense import Dense
+from jaxgamma.linalg.direct import carefully
+from jaxgamma.linalg.followed import Followed
 from jaxgamma.linalg.krylov import approximate, sum_iteratively
-from jaxgamma.linalg.lanes import choose
-from jaxgamma.linalg.matrix import Matrix, Series, Square
+from jaxgamma.linalg.lanes import choose, one_hot
+from jaxgamma.linalg.matrix import Matrix, Series, Square, ordinary_horizon
 from jaxgamma.runtime.backend import host, on_host, xp
 from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.control import norm, repeat, scan, times, when
-from jaxgamma.runtime.storage import Storage
+from jaxgamma.runtime.plan import Storage
 
 SPARE_TERMS = 4
 """An iterative solve must be able to get its residual below one product's rounding."""
@@ -26,10 +29,8 @@ _WORK = 2 * 10**10  # A solve gives up once a turn would multiply about this man
 _CALL = 10**5  # Calling a product costs as much as this many entries.
 _ROUGH_REDUCTION, _ROUGH_ITERATIONS = 0.05, 10
 _LEAST_LEAK = 1e-5
-
-
-def laneless(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x[..., 0], tree)
+_IN_FULL_UP_TO = 2048  # States.
+_HALF_THE_DIGITS = 2**26  # Over a longer horizon, an ordinary solver loses half of float64.
 
 
 class Iterated(Square):
@@ -48,48 +49,45 @@ class Iterated(Square):
         """About how many entries a product touches."""
 
     def apply(self, x: Array) -> Array:
-        return self.product(x) if x.ndim == 1 else laneless(self).product(x[:, 0])[..., None]
+        return self.product(x)
 
     def series(
-        self, b: Array, magnitude: Array | None = None, guess: Series | None = None
+        self, b: Array, magnitude: Any = None, guess: Any = None, wanted: Any = None
     ) -> Series:
-        work = _WORK // (laneless(self).cost() + _CALL)
+        work = _WORK // (self.cost() + _CALL)
         return self.iterated_series(b, magnitude, guess, min(max(work, 2**14), 2**20))
 
     def iterated_series(
         self, b: Array, magnitude: Array | None, guess: Series | None, max_sweeps: int
     ) -> Series:
-        zeros, single = xp.zeros_like(b), laneless(self)
-        found = sum_iteratively(
-            single.product,
-            lambda marked: self.reaching(marked[:, None], b.dtype)[:, 0],
-            b[:, 0],
-            xp.abs(b if magnitude is None else magnitude)[:, 0],
-            laneless(guess or Series(zeros, zeros, zeros, zeros, zeros[0])),
-            self.rounding()[0],
+        return sum_iteratively(
+            self.product,
+            lambda marked: self.reaching(marked, b.dtype),
+            b,
+            xp.abs(b if magnitude is None else magnitude),
+            guess or Series.guessed(xp.zeros_like(b), self.plan),
+            self.rounding(),
             max_sweeps,
         )
-        return jax.tree.map(lambda x: xp.asarray(x)[..., None], found)
 
-    def typical_sum(self, like: Float[Array, "S 1"]) -> Float[Array, ""]:
+    def typical_sum(self, like: Float[Array, " S"]) -> Float[Array, ""]:
         """Roughly that of a row."""
-        return self.apply(xp.ones_like(like)).mean()
+        return self.product(xp.ones_like(like)).mean()
 
-    def rough_solve(self, b: Float[Array, "S 1"]) -> Float[Array, "S 1"]:
+    def rough_solve(self, b: Float[Array, " S"]) -> Float[Array, " S"]:
         """Roughly (I − M)⁻¹ b, by BiCGSTAB or, if that made no headway, by as many sweeps."""
-        product = laneless(self).product
         going_on = self.typical_sum(b)
         tail = xp.where(going_on < 1 - _LEAST_LEAK, going_on / (1 - going_on), 0)
-        x = approximate(product, b[:, 0], _ROUGH_REDUCTION, _ROUGH_ITERATIONS, tail)[:, None]
-        lost = ~(norm(b + self.apply(x) - x) < norm(b))
+        x = approximate(self.product, b, _ROUGH_REDUCTION, _ROUGH_ITERATIONS, tail)
+        lost = ~(norm(b + self.product(x) - x) < norm(b))
         return when(
-            lost, lambda: times(2 * _ROUGH_ITERATIONS, lambda _, x: b + self.apply(x), b), x
+            lost, lambda: times(2 * _ROUGH_ITERATIONS, lambda _, x: b + self.product(x), b), x
         )
 
 
 class _Lasting(NamedTuple):
-    states: Bool[Array, "S 1"]
-    shrinking: Bool[Array, " 1"]
+    states: Bool[Array, " S"]
+    shrinking: Bool[Array, ""]
 
 
 class Iterative(Iterated, Matrix):
@@ -105,11 +103,30 @@ class Iterative(Iterated, Matrix):
     def transpose(self) -> Square:
         return _Transposed(self)
 
+    def final_sum(self, b: Array, leak: Array | None, transposed: bool) -> Series:
+        """The series. If it fails or has a long horizon, it is found again from any leaks."""
+        found = (self.transpose() if transposed else self).series(b)
+        if leak is None:
+            return found
+        is_long = found.spread > ordinary_horizon(b.dtype) * found.size
+        is_in_doubt = (leak >= 0).all() & (found.failed | is_long).any()
+        again = functools.partial(self._from_leaks, b, leak, transposed, found)
+        total, failed = when(is_in_doubt, again, (found.total, found.failed))
+        return found._replace(total=total, failed=failed)
+
+    def _from_leaks(self, b: Array, leak: Array, transposed: bool, found: Series) -> Any:
+        if len(b) > _IN_FULL_UP_TO:
+            return found.total, found.failed | (found.spread > _HALF_THE_DIGITS * found.size)
+        exact = carefully(
+            Followed(Dense(self.in_full()), None, leak, transposed), b, None, leak < 0
+        )
+        return exact.total, exact.failed
+
     def without_bridges(self, like: Array) -> Self:
         """Drop the states from which every path ends."""
 
         def trim(old: _Lasting) -> _Lasting:
-            lasting = self.leads_to(old.states, like.dtype).reshape(len(like), -1, 1).any(1)
+            lasting = self.leads_to(old.states, like.dtype).reshape(len(like), -1).any(1)
             return _Lasting(lasting, (lasting != old.states).any(0))
 
         everywhere = xp.ones_like(like, bool)
@@ -157,13 +174,13 @@ class MatrixFree(Iterative):
     """x ↦ left·expect(right·x), which is `[S,A]`, or that summed over A."""
 
     params: Any
-    used: Bool[Array, "S A B"]
+    used: Bool[Array, "S A"]
     """Elsewhere `expect` may return anything."""
-    left: Float[Array, "S A B"]
-    right: Float[Array, "S B"]
+    left: Float[Array, "S A"]
+    right: Float[Array, " S"]
     expect: Callable[..., Array] = dataclasses.field(metadata={"static": True})
     expect_policy: Callable[..., Array] | None = dataclasses.field(metadata={"static": True})
-    action: Int[Array, "S B"] | None = None
+    action: Int[Array, " S"] | None = None
     """The rows taken, where `expect_policy` computes just those. A is then 1."""
     square: bool = dataclasses.field(default=False, metadata={"static": True})
 
@@ -188,8 +205,8 @@ class MatrixFree(Iterative):
             used, left = (choose(x, index)[:, None] for x in (self.used, self.left))
             action = xp.maximum(index, 0).astype(xp.int32)
             return dataclasses.replace(self, used=used, left=left, action=action, square=True)
-        actions = xp.arange(self.left.shape[1]).reshape(1, -1, *[1] * (index.ndim - 1))
-        return dataclasses.replace(self, used=self.used & (actions == index[:, None]), square=True)
+        used = self.used & one_hot(index, self.left.shape[1])
+        return dataclasses.replace(self, used=used, square=True)
 
     def mix(self, weights: Array) -> Self:
         return dataclasses.replace(self, left=self.left * weights, square=True)
@@ -201,7 +218,7 @@ class MatrixFree(Iterative):
 
     def roundings(self) -> Array:
         """Unknown, so those of a sum over all states whose errors add like a random walk."""
-        terms = xp.full(1, math.isqrt(len(self.left)) + 2 * SPARE_TERMS, self.left.dtype)
+        terms = xp.asarray(math.isqrt(len(self.left)) + 2 * SPARE_TERMS, self.left.dtype)
         return xp.where(xp.isfinite(self.left).all(), terms, xp.inf)
 
     def in_full(self) -> Array:

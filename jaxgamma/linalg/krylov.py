@@ -1,4 +1,4 @@
-"""Σ Mᵗ b for a matrix that is known only by its products. One instance at a time, without lanes.
+"""Σ Mᵗ b for a matrix that is known only by its products. It has no lanes.
 
 Each state's residual is held to its own |b| + M|x|, never to a norm, in which one huge reward would
 hide every ordinary state. BiCGSTAB proposes a correction for the residuals that still fail, which

@@ -6,6 +6,7 @@ XLA vectorises a sum that is written out term by term, but not a reduction over 
 import functools
 import operator
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxgamma.runtime.backend import on_host, traced_once, xp
 from jaxgamma.runtime.control import highest
-from jaxgamma.runtime.method import MEDIUM, SMALL, Method
+from jaxgamma.runtime.plan import SMALL, Plan, Solver
 
 _FEW = 8  # Up to this many alternatives, a chain of selects beats a gather.
 _FEW_COLUMNS = 12
@@ -30,7 +31,7 @@ def _folding(
 ) -> Callable[[Array], Array]:
     @traced_once
     def fold(x: Shaped[Array, "N *rest"]) -> Shaped[Array, "*rest"]:
-        if x.ndim == 1 or x.shape[-1] == 1 or len(x) > SMALL or on_host():
+        if x.ndim == 1 or len(x) > SMALL or on_host():
             return reduce(x)
         return functools.reduce(op, x)
 
@@ -45,38 +46,39 @@ every = _folding(jnp.logical_and, lambda x: x.all(0))
 
 
 def matvec(
-    matrix: Float[Array, "*rows S B"], x: Float[Array, "S B"], method: Method
+    matrix: Float[Array, "*rows S B"], x: Float[Array, "S *B"], plan: Plan, factor: Any = None
 ) -> Float[Array, "*rows B"]:
-    """`matrix @ x` in each lane. Neither argument need have lanes."""
-    if x.ndim == 1 and len(x) <= _FEW_COLUMNS and not on_host():
-        # Under vmap, this beats a batch of tiny products.
-        return (matrix * jnp.expand_dims(x, range(matrix.ndim - 1))).sum(-1)
-    if x.ndim == 1:
-        return method.dot(matrix.reshape(-1, len(x)), x).reshape(matrix.shape[:-1])
-    if x.shape[-1] == 1:
-        return matvec(matrix[..., 0], x[:, 0], method)[..., None]
-    if len(x) > MEDIUM or not method.written_out:
-        return (matrix * x).sum(-2)
-    return _matvec(matrix, x, method)
+    """`matrix @ x` in each lane, times a `factor` for each row."""
+    if x.ndim > 1:
+        return _in_lanes(matrix, x, factor, plan)
+    rows = matrix.reshape(-1, len(x))
+    if len(x) <= _FEW_COLUMNS and not on_host():  # This beats a tiny matrix product.
+        found = (matrix * jnp.expand_dims(x, range(matrix.ndim - 1))).sum(-1)
+    elif plan.solver is Solver.SHARED:  # Under `vmap`, the instances come out on the first axis.
+        found = plan.dot(x, rows.T).reshape(matrix.shape[:-1])
+    else:
+        found = plan.dot(rows, x).reshape(matrix.shape[:-1])
+    return found if factor is None else factor * found
 
 
 @traced_once
-def _matvec(matrix: Array, x: Array, method: Method) -> Array:
-    def product(matrix: Array, x: Array) -> Array:
-        return add_up(matrix[..., j, :] * x[j] for j in range(len(x)))
+def _in_lanes(matrix: Array, x: Array, factor: Array | None, plan: Plan) -> Array:
+    def product(matrix: Array, x: Array, factor: Array | None) -> Array:
+        found = add_up(matrix[..., j, :] * x[j][(None,) * (matrix.ndim - 2)] for j in range(len(x)))
+        return found if factor is None else factor * found
 
-    return method.materialize(product, matrix, x)
+    like = x if matrix.ndim == 3 else factor
+    is_alike = like is not None and like.dtype == jnp.result_type(matrix, x)
+    return plan.materialize(product, matrix, x, factor, like=like if is_alike else None)
 
 
 def matmul(
-    a: Float[Array, "I J B"], b: Float[Array, "J K B"], method: Method
-) -> Float[Array, "I K B"]:
+    a: Float[Array, "I J *B"], b: Float[Array, "J K *B"], plan: Plan
+) -> Float[Array, "I K *B"]:
     """`a @ b` in each lane."""
-    if a.shape[-1] == 1:
-        return method.dot(a[..., 0], b[..., 0])[..., None]
-    if len(b) > SMALL or not method.written_out:
-        return jnp.einsum("ijb,jkb->ikb", a, b, precision="highest")
-    return add_up(a[:, j, None] * b[j] for j in range(len(b)))
+    return (
+        plan.dot(a, b) if a.ndim == 2 else add_up(a[:, j, None] * b[j][None] for j in range(len(b)))
+    )
 
 
 @traced_once
@@ -86,7 +88,6 @@ def choose(
     """`options[s, index[s]]` for each s, and zero where the index is out of range."""
     count, extra = options.shape[1], options.ndim - 1 - index.ndim
     if on_host():
-        index = index.reshape(-1)
         outside = (index < 0) | (index >= count)
         chosen = options[np.arange(len(index)), np.where(outside, 0, index)]
         chosen[outside] = 0
@@ -102,7 +103,7 @@ def choose(
 
 
 @traced_once
-def best(scores: Float[Array, "S A B"]) -> tuple[Float[Array, "S B"], Int[Array, "S B"]]:
+def best(scores: Float[Array, "S A *B"]) -> tuple[Float[Array, "S *B"], Int[Array, "S *B"]]:
     """The largest score in each row, and the first index that has it."""
     if scores.shape[1] > _FEW or (on_host() and len(scores) < _LONG):
         return highest(scores, 1), scores.argmax(1).astype(xp.int32)

@@ -1,13 +1,13 @@
 """What the kernels need from a non-negative matrix, however it is stored.
 
 A matrix maps a vector over states to one number a row. Its rows are `[S]`, or `[S,A]` where each
-state has several to choose from. Methods work with lanes or without, unless they say otherwise.
+state has several to choose from. Only a dense matrix may have lanes.
 """
 
 import dataclasses
 import enum
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -17,8 +17,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.linalg.lanes import best, every, first_true, some
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import repeat
-from jaxgamma.runtime.method import PLAIN, Method
-from jaxgamma.runtime.storage import Storage, Stored
+from jaxgamma.runtime.plan import Plan, Storage
+from jaxgamma.runtime.storage import Stored
 
 SINGULAR = 16
 """A radius within this many eps of 1 is 1 up to rounding, and counts as divergent."""
@@ -27,6 +27,16 @@ SINGULAR = 16
 def size_floor(dtype: DTypeLike) -> float:
     """Added to |b|, so that sizes are positive and their rounding errors do not underflow."""
     return float(np.finfo(dtype).tiny / np.finfo(dtype).eps ** 2)
+
+
+def is_singular(size: Array | int, spread: Array) -> Array:
+    """Whether spread over size, which is about 1/(1 − ρ), says that ρ is 1 up to rounding."""
+    return spread * (SINGULAR * xp.finfo(spread.dtype).eps) > size
+
+
+def is_modest(x: Array) -> Array:
+    """Far from overflow."""
+    return xp.abs(x) < xp.finfo(x.dtype).max ** 0.5
 
 
 def ordinary_horizon(dtype: DTypeLike) -> int:
@@ -44,16 +54,31 @@ class Cause(enum.IntEnum):
 class Series(NamedTuple):
     """b + Mb + M²b + … = S b, for S = (I − M)⁻¹, and what its rounding depends on."""
 
-    total: Float[Array, "*R S B"]
+    total: Float[Array, "S *B"]
     """S b."""
-    size: Float[Array, "S B"]
+    size: Float[Array, "S *B"]
     """S|b|: the total if nothing cancelled."""
-    spread: Float[Array, "S B"]
-    """S S|b|: a relative error of eps in M moves the total by at most eps times this."""
-    failed: Bool[Array, "S B"]
+    spread: Float[Array, "S *B"]
+    """S S|b|, or more: a relative error of eps in M moves the total by at most eps times this."""
+    failed: Bool[Array, "S *B"]
     """Where the above mean nothing: the series diverges or overflows."""
-    cause: Int[Array, " B"]
+    cause: Int[Array, "*B"]
     """The `Cause` of a failure."""
+    sweeps: Int[Array, "*B"] | None = None
+    """For a plan with sweeps, how many have gone into an unfinished sum; or −1 if they gave up."""
+    factors: Any = None
+    """The `Factors` that gave the sum, if there are any to keep."""
+
+    @classmethod
+    def guessed(cls, total: Float[Array, "S *B"], plan: Plan) -> "Series":
+        """What an iterative solve starts from."""
+        zeros, count = xp.zeros_like(total), xp.zeros_like(total[0], xp.int32)
+        return cls(total, zeros, zeros, zeros > 0, count, count if plan.sweeps else None)
+
+    @property
+    def is_rough(self) -> Bool[Array, "*B"]:
+        """Whether the sum is unfinished, so that it is only a guess for the next call."""
+        return xp.zeros_like(self.cause, bool) if self.sweeps is None else self.sweeps > 0
 
 
 class Product(Stored, ABC):
@@ -74,6 +99,10 @@ class Product(Stored, ABC):
         terms = self.roundings()
         return (terms + 2) * np.finfo(terms.dtype).eps
 
+    def is_sound(self) -> Bool[Array, "*B"]:
+        """Whether no entry is negative. A model's arrays can be edited by hand."""
+        return self.rounding() < 1
+
     def leads_to(self, marked: Bool[Array, "S *B"], dtype: DTypeLike) -> Bool[Array, "*rows B"]:
         """The rows with a positive entry in a marked column."""
         # Compiled CPU code takes a subnormal number for zero, so every route does.
@@ -87,12 +116,12 @@ class Product(Stored, ABC):
 
 
 class _Reached(NamedTuple):
-    states: Bool[Array, "S B"]
-    growing: Bool[Array, " B"]
+    states: Bool[Array, "S *B"]
+    growing: Bool[Array, "*B"]
 
 
 class _Approach(NamedTuple):
-    action: Int[Array, "S B"]
+    action: Int[Array, "S *B"]
     reached: _Reached
 
 
@@ -102,21 +131,18 @@ class Square(Product):
     @abstractmethod
     def series(
         self,
-        b: Float[Array, "S B"],
-        magnitude: Float[Array, "S B"] | None = None,
+        b: Float[Array, "S *B"],
+        magnitude: Float[Array, "S *B"] | None = None,
         guess: Series | None = None,
+        wanted: Any = np.True_,
     ) -> Series:
-        """Σ Mᵗ b. Sizes are of `magnitude`, by default |b|. Lanes only.
+        """Σ Mᵗ b. Sizes are of `magnitude`, by default |b|.
 
-        `guess` is the series of a similar matrix, from which an iterative solve may start.
+        `guess` is the series of a similar matrix, from which an iterative solve may start. An
+        instance that is not `wanted` may be left unsolved.
         """
 
-    def summed(self, b: Float[Array, "S B"]) -> tuple[Float[Array, "S B"], Bool[Array, "S B"]]:
-        """Σ Mᵗ b, and where it fails. Lanes only."""
-        found = self.series(b)
-        return found.total, found.failed
-
-    def reaching(self, marked: Bool[Array, "S B"], dtype: DTypeLike) -> Bool[Array, "S B"]:
+    def reaching(self, marked: Bool[Array, "S *B"], dtype: DTypeLike) -> Bool[Array, "S *B"]:
         """The states with a path to a marked one. It goes edge by edge, so nothing underflows."""
 
         def widen(reached: _Reached) -> _Reached:
@@ -137,21 +163,26 @@ class RowChoices(Product):
     def take(self, index: Int[Array, "S *B"]) -> "Matrix":
         """The square matrix of each state's chosen row, or of zeros where the index is −1."""
 
+    def under(self, choice: Array) -> Square:
+        """As `take` or, for weights, as `mix`; but only to be multiplied and summed."""
+        is_mixture = xp.issubdtype(choice.dtype, xp.floating)
+        return self.mix(choice) if is_mixture else self.take(choice)  # type: ignore[attr-defined]
+
     @abstractmethod
     def scale(self, rows: Array, columns: Float[Array, "S *B"] | None = None) -> Self:
         """Each entry times its row's factor and its column's."""
 
     @abstractmethod
-    def without_bridges(self, like: Float[Array, "S B"]) -> Self:
+    def without_bridges(self, like: Float[Array, "S *B"]) -> Self:
         """A matrix with the same radius, under any choice of rows, that is easier to find."""
 
-    def lasting(self, sums: Float[Array, "S A B"], floor: Array) -> Bool[Array, "S B"]:
+    def lasting(self, sums: Float[Array, "S A *B"], floor: Array) -> Bool[Array, "S *B"]:
         """At least the states whose row sums reach `floor` if only such states are counted."""
         return best(sums)[0] >= floor
 
     def first_step_toward(
-        self, allowed: Bool[Array, "S A B"], targets: Bool[Array, "S B"], dtype: DTypeLike
-    ) -> Int[Array, "S B"]:
+        self, allowed: Bool[Array, "S A *B"], targets: Bool[Array, "S *B"], dtype: DTypeLike
+    ) -> Int[Array, "S *B"]:
         """Each state's first allowed row that may step nearer to a target, or −1 if it has none."""
 
         def widen(old: _Approach) -> _Approach:
@@ -171,10 +202,6 @@ class Matrix(Square, RowChoices):
     def mix(self, weights: Float[Array, "S A *B"]) -> Self:
         """The square matrix of each state's weighted sum of rows."""
 
-    def for_solving(self, method: Method = PLAIN) -> "Matrix":
-        """The same matrix, stored as suits the method by which it will be solved. Without lanes."""
-        return self
-
     @abstractmethod
     def in_full(self) -> Float[Array, "*rows S"]:
         """Every entry, without lanes."""
@@ -187,7 +214,7 @@ class Matrix(Square, RowChoices):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class OneRow(RowChoices):
-    """A square matrix, seen as one row for each state to choose. Lanes only."""
+    """A square matrix, seen as one row for each state to choose."""
 
     square: Matrix
 
@@ -198,6 +225,10 @@ class OneRow(RowChoices):
     @property
     def storage(self) -> Storage:
         return self.square.storage
+
+    @property
+    def plan(self) -> Plan:  # type: ignore[override]
+        return self.square.plan
 
     def apply(self, x: Array) -> Array:
         return self.square.apply(x)[:, None]
@@ -210,6 +241,9 @@ class OneRow(RowChoices):
 
     def roundings(self) -> Array:
         return self.square.roundings()
+
+    def is_sound(self) -> Array:
+        return self.square.is_sound()
 
     def without_bridges(self, like: Array) -> Self:
         return type(self)(self.square.without_bridges(like))

@@ -14,7 +14,6 @@ from jaxtyping import Float, Int
 from scipy.sparse import diags_array
 
 from jaxgamma.linalg import decimals, graph
-from jaxgamma.linalg.compressed import Compressed
 from jaxgamma.linalg.matrix import Series, ordinary_horizon
 
 Vector = Float[np.ndarray, " S"]
@@ -24,31 +23,33 @@ _DIGITS, _WORK = 30, 10**7  # Decimals do not overflow. An operation takes about
 
 
 def sum_by_refinement(
-    matrix: Any, leak: Any, b: Any, transposed: bool, ordinary: Series
+    rows: graph.Graph, leak: Any, b: Any, transposed: bool, ordinary: Series, as_matrix: Any
 ) -> tuple[Any, Any]:
-    """The sum, and where it fails. The arguments and the results have one lane."""
-    moves, leak = graph.without_returns(matrix.tidy), leak[:, 0].astype(float)
+    """The sum, and where it fails. `as_matrix` makes something that has a `series` of a graph."""
+    moves, leak = graph.without_returns(rows), leak.astype(float)
     endless = graph.reaching(moves, ~graph.reaching(moves, leak > 0))
     is_long = ordinary.spread > ordinary_horizon(b.dtype) * ordinary.size
     if (transposed and endless.any()) or not (ordinary.failed | is_long)[~endless].any():
         return ordinary.total, ordinary.failed | transposed
-    system = graph.only(moves, ~endless), np.where(endless, 1, leak), b[:, 0].astype(float)
-    total = _by_refining(*system, transposed)
+    system = graph.only(moves, ~endless), np.where(endless, 1, leak), b.astype(float)
+    total = _by_refining(*system, transposed, as_matrix)
     total = (_by_eliminating(*system, transposed) if total is None else total).astype(b.dtype)
-    return total[:, None], (endless | ~np.isfinite(total))[:, None]
+    return total, endless | ~np.isfinite(total)
 
 
-def _by_refining(moves: graph.Graph, leak: Vector, b: Vector, transposed: bool) -> Vector | None:
+def _by_refining(
+    moves: graph.Graph, leak: Vector, b: Vector, transposed: bool, as_matrix: Any
+) -> Vector | None:
     # Counted in jumps, a state that is slow to leave costs no digits.
     wait = 1 / (leak + moves.sum(1))
     jumps = diags_array(wait) @ moves
-    jumps = Compressed((jumps.T if transposed else jumps).tocsr(), np.ones(len(b)))
+    jumps = as_matrix((jumps.T if transposed else jumps).tocsr())
     before, after = (1, wait) if transposed else (wait, 1)
     x, residual, size, last = np.zeros(len(b)), b, None, np.inf
     for _ in range(_MOST_ROUNDS):
-        found = jumps.series((before * residual)[:, None])
-        size = after * found.size[:, 0] if size is None else size
-        x += (change := after * found.total[:, 0])
+        found = jumps.series(before * residual)
+        size = after * found.size if size is None else size
+        x += (change := after * found.total)
         share = (np.abs(change) / size).max()
         if found.failed.any() or not share < last:
             return None

@@ -14,8 +14,7 @@ from jaxgamma.linalg.iterative import SPARE_TERMS, Iterative, MatrixFree
 from jaxgamma.linalg.lanes import choose
 from jaxgamma.linalg.matrix import Matrix, Square
 from jaxgamma.runtime.backend import on_host, xp
-from jaxgamma.runtime.method import PLAIN, Method
-from jaxgamma.runtime.storage import Storage
+from jaxgamma.runtime.plan import PLAIN, Plan, Storage
 
 SPARSE_FROM = 128
 """With fewer states, elimination in full is faster than any sparse method."""
@@ -29,7 +28,7 @@ def is_small(n_states: int, n_rows: int) -> bool:
     return n_states < SPARSE_FROM and n_states * n_rows <= _MOST_ENTRIES
 
 
-def compress(entries: Any, index: Any, starts: Any, factor: Any) -> Matrix:
+def compress(entries: Any, index: Any, starts: Any, factor: Any) -> Any:
     """SciPy's form of rows that are laid end to end. Nothing is copied."""
     from jaxgamma.linalg.compressed import Compressed  # Small models do not wait for SciPy.
 
@@ -54,14 +53,17 @@ def scatter(values: Array, index: Any, size: int) -> Array:
 class Sparse(Iterative):
     """J entries in each row. A column may be listed more than once."""
 
-    index: Int[Array, "*rows J B"]
-    entries: Float[Array, "*rows J B"]
-    factor: Float[Array, "*rows B"]
+    index: Int[Array, "*rows J"]
+    entries: Float[Array, "*rows J"]
+    factor: Float[Array, "*rows"]
     """Multiplies each row. Kept apart, it saves a copy of the entries."""
 
     @property
     def storage(self) -> Storage:
-        return Storage.SPARSE
+        return Storage.DENSE if is_small(len(self.index), self.factor.size) else Storage.SPARSE
+
+    def is_shared(self) -> bool:
+        return len(self.entries) == 1
 
     def product(self, x: Array) -> Array:
         return self.factor * (self.entries * gather(x, self.index)).sum(-1)
@@ -76,30 +78,31 @@ class Sparse(Iterative):
         return jax.tree.map(lambda x: choose(x, index), self)
 
     def mix(self, weights: Array) -> Self:
-        shape = (len(weights), -1, *weights.shape[2:])
+        shape = len(weights), -1
         entries = ((weights * self.factor)[:, :, None] * self.entries).reshape(shape)
         return type(self)(self.index.reshape(shape), entries, xp.ones_like(weights[:, 0]))
 
     def scale(self, rows: Array, columns: Array | None = None) -> Self:
         entries = self.entries
         if columns is not None:
-            entries = entries * gather(columns.ravel(), self.index)
+            entries = entries * gather(columns, self.index)
         return type(self)(self.index, entries, self.factor * rows)
 
     def roundings(self) -> Array:
-        terms = xp.full(1, self.entries.shape[-2] + SPARE_TERMS, self.entries.dtype)
+        terms = xp.asarray(self.entries.shape[-1] + SPARE_TERMS, self.entries.dtype)
         return xp.where((self.entries >= 0).all() & (self.factor >= 0).all(), terms, xp.inf)
 
-    def for_solving(self, method: Method = PLAIN) -> Matrix:
-        small = is_small(len(self.index), self.factor.size)
-        if small and method.shared:
-            unscaled = type(self)(self.index, self.entries, xp.ones_like(self.factor))
-            return Dense(unscaled.in_full(), self.factor).for_solving(method)
-        return Dense(self.in_full(), method=method) if small else self.for_host()
+    def for_solving(self, plan: Plan = PLAIN) -> Matrix:
+        if self.storage != Storage.DENSE:
+            return self.for_host()
+        if self.factor.ndim == 1:
+            return Dense(self.in_full(), plan=plan)
+        unscaled = type(self)(self.index, self.entries, xp.ones_like(self.factor))
+        return Dense(unscaled.in_full(), self.factor, plan)
 
     def for_host(self) -> Matrix:
-        """In SciPy's hands, if this runs on the host and is not small. Without lanes."""
-        if not on_host() or is_small(len(self.index), self.factor.size):
+        """In SciPy's hands, if this runs on the host and is not small."""
+        if not on_host() or self.storage == Storage.DENSE:
             return self
         starts = np.arange(0, self.index.size + 1, self.index.shape[-1])
         return compress(self.entries, self.index, starts, self.factor)
@@ -112,6 +115,16 @@ class Sparse(Iterative):
             return scatter(values, flat, math.prod(rows) * n_states).reshape(*rows, -1)
         places = (*jnp.indices(self.index.shape, sparse=True)[:-1], self.index)
         return jnp.zeros((*rows, n_states), values.dtype).at[places].add(values)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Wide(Sparse):
+    """A few steps lead to very many states, so iteration converges quickly and needs no SciPy."""
+
+    @property
+    def storage(self) -> Storage:
+        return Storage.FUNCTION
 
 
 def segmented(
@@ -140,14 +153,14 @@ class Segmented(MatrixFree):
 
     @property
     def storage(self) -> Storage:
-        return Storage.SPARSE
+        return Storage.DENSE if is_small(len(self.left), self.left.size) else Storage.SPARSE
 
     def cost(self) -> int:
         return self.params[-1].size
 
     def roundings(self) -> Array:
         starts, *_, entries = self.params
-        terms = xp.diff(starts, axis=0).max(0) + self.left.shape[1] * self.square + SPARE_TERMS
+        terms = xp.diff(starts).max() + self.left.shape[1] * self.square + SPARE_TERMS
         return xp.where((entries >= 0).all() & (self.left >= 0).all(), terms, xp.inf).astype(
             entries.dtype
         )
@@ -164,13 +177,9 @@ class Segmented(MatrixFree):
         full = left[..., None] * full.reshape(*left.shape, -1) * self.right[None, None]
         return full.sum(1) if self.square else full
 
-    def for_solving(self, method: Method = PLAIN) -> Matrix:
+    def for_solving(self, plan: Plan = PLAIN) -> Matrix:
         if not on_host():
-            return (
-                Dense(self.in_full(), method=method)
-                if is_small(len(self.left), self.left.size)
-                else self
-            )
+            return Dense(self.in_full(), plan=plan) if self.storage == Storage.DENSE else self
         starts, _, index, entries = self.params
         matrix = segmented(
             starts, index, entries * gather(self.right, index), self.left * self.used
@@ -183,11 +192,11 @@ class Segmented(MatrixFree):
 class PerhapsSparse(Dense):
     """A matrix that is stored in full, and may turn out to be nearly all zeros."""
 
-    def for_solving(self, method: Method = PLAIN) -> Matrix:
+    def for_solving(self, plan: Plan = PLAIN) -> Matrix:
         """On the host, a long, thin model is solved as a sparse one, whatever its form."""
         n_states = len(self.entries)
         if not on_host() or n_states < SPARSE_FROM:
-            return super().for_solving(method)
+            return super().for_solving(plan)
         for part in self.entries[:: n_states // _SAMPLED_ROWS], self.entries:
             if np.count_nonzero(filled := np.asarray(part != 0)) > _MOST_FILLED * part.size:
                 return self

@@ -18,7 +18,6 @@ from jaxtyping import Float
 from scipy.sparse import block_array, csc_array, csgraph, eye_array
 from scipy.sparse.linalg import spilu
 
-from jaxgamma.linalg.dense import is_singular
 from jaxgamma.linalg.graph import (
     Graph,
     Rows,
@@ -31,7 +30,7 @@ from jaxgamma.linalg.graph import (
     stays_within,
     whole_classes,
 )
-from jaxgamma.linalg.matrix import SINGULAR, Cause, Series
+from jaxgamma.linalg.matrix import SINGULAR, Cause, Series, is_singular
 
 Vector = Float[np.ndarray, " S"]
 

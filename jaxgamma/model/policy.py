@@ -12,7 +12,6 @@ from jaxgamma.errors import InputError
 from jaxgamma.linalg.derivative import with_derivatives_of
 from jaxgamma.linalg.followed import Followed
 from jaxgamma.linalg.lanes import choose, total
-from jaxgamma.linalg.leaky import Leaky
 from jaxgamma.linalg.matrix import Matrix
 from jaxgamma.model.batches import Batched, joint_batch_shape
 from jaxgamma.model.dynamics import (
@@ -31,7 +30,6 @@ from jaxgamma.model.transitions import form_of
 from jaxgamma.model.transitions.full import Full
 from jaxgamma.model.validation import divisor, flushed, non_negative, sums_to_one
 from jaxgamma.runtime.backend import certainly, host, on_host, stop_gradient, xp
-from jaxgamma.runtime.method import PLAIN, Method
 from jaxgamma.runtime.placement import cast, is_concrete, known_value, to_host
 
 Policy = Int[Array, "... S"] | Float[Array, "... S A"]
@@ -40,24 +38,11 @@ Policy = Int[Array, "... S"] | Float[Array, "... S A"]
 class Chain(NamedTuple):
     """What a policy makes of a model: u = r + M u."""
 
-    matrix: Matrix
+    matrix: Any
+    """A `Matrix` or, from `follow_for_ever`, a `Followed`."""
     reward: Float[Array, "S *B"]
     impossible: Bool[Array, "S *B"]
     """Where the policy cannot be followed. Those states have no reward and lead nowhere."""
-
-    def for_solving(self, method: Method = PLAIN) -> "Chain":
-        return self._replace(matrix=self.matrix.for_solving(method))
-
-
-class LeakyChain(NamedTuple):
-    """A `Chain` whose infinite sums keep their digits."""
-
-    matrix: Leaky
-    reward: Float[Array, "S *B"]
-    impossible: Bool[Array, "S *B"]
-
-    def for_solving(self, method: Method = PLAIN) -> "LeakyChain":
-        return self._replace(matrix=self.matrix.for_solving(method))
 
 
 def is_deterministic(policy: Any) -> bool:
@@ -195,7 +180,7 @@ def _warn_of_unavailable_actions(mdp: MDP, policy: Any, name: str) -> None:
 def follow(mdp: MDP, policy: Policy) -> Chain:
     """Mix K = Γ·T, and R, by the policy. Mixing Γ and T apart would be wrong."""
     matrix, reward, impossible = _followed(mdp, policy)
-    return Chain(matrix.formed(), reward, impossible)
+    return Chain(matrix.formed().rows, reward, impossible)
 
 
 def unmasked_matrix(mdp: MDP, policy: Policy) -> Matrix:
@@ -224,16 +209,16 @@ def _followed(mdp: MDP, policy: Policy) -> tuple[Followed, Array, Array]:
     return Followed(discounted(mdp), weights), total((weights * reward).T), ~possible
 
 
-def follow_for_ever(mdp: MDP, policy: Policy) -> LeakyChain:
+def follow_for_ever(mdp: MDP, policy: Policy) -> Chain:
     """As `follow`, for a sum over all the steps to come. Only a kernel forms its matrix."""
     (matrix, reward, impossible), lacking = _followed(mdp, policy), leak(mdp)
     if is_deterministic(policy):
         lacking = choose(lacking, policy)
     else:
-        weights = stop_gradient(matrix.choice)
+        weights = stop_gradient(xp.asarray(matrix.choice))
         lacking = total(xp.where(weights > 0, weights * lacking, 0).T)
-    leaky = Leaky(matrix.formed() if on_host() else matrix, xp.where(impossible, 1, lacking))
-    return LeakyChain(leaky, reward, impossible)
+    matrix = Followed(matrix.rows, matrix.choice, xp.where(impossible, 1, lacking))
+    return Chain(matrix.for_solving() if on_host() else matrix, reward, impossible)
 
 
 def probabilities(mdp: MDP, policy: Policy) -> Float[Array, "S A"]:

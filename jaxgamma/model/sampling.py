@@ -27,7 +27,6 @@ from jaxgamma.runtime.batch_axes import over_batch
 from jaxgamma.runtime.chunks import in_chunks
 from jaxgamma.runtime.compiling import bounded_jit, with_options
 from jaxgamma.runtime.machine import require_memory
-from jaxgamma.runtime.method import Method
 from jaxgamma.runtime.parallel import local_mesh
 from jaxgamma.runtime.placement import (
     broadcast,
@@ -37,8 +36,8 @@ from jaxgamma.runtime.placement import (
     to_host,
     viewed,
 )
+from jaxgamma.runtime.plan import FEW, Call, make_plan
 from jaxgamma.runtime.random_numbers import normal, repeatable, require_one_key, uniform
-from jaxgamma.runtime.routes import FEW
 
 FAMILIES = ("dense", "sparse", "deterministic", "absorbing", "ties")
 
@@ -196,7 +195,7 @@ def random_mdp(
     rows = [np.arange(count), radius, words[None], np.full(1, FAMILIES.index(family), np.int32)]
     if count and default_platform() == "cpu" and is_cheap_to_read(rows):
         entries = n_states**2 * n_actions
-        width = Method("cpu").tile_width(n_states, entries) if count > FEW else 1
+        width = make_plan(Call(count, n_states, entries)).width if count > FEW else 1
         drawn = in_chunks(
             one, to_host(rows), local_mesh("cpu"), width, entries, xla_backend_optimization_level=1
         )

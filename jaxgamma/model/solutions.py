@@ -53,7 +53,7 @@ def _with_room_for_names(plain: Any) -> Any:
 
 def _named(solution: Any, names: tuple[Names, Names]) -> Any:
     kind: Any = type(solution)
-    found = (kind if hasattr(solution, "_names") else _with_room_for_names(kind))._make(solution)
+    found = (kind if isinstance(solution, _Named) else _with_room_for_names(kind))._make(solution)
     found._names = names
     return found
 

@@ -178,8 +178,10 @@ def divisor(total: Float[Array, "..."]) -> Float[Array, "..."]:
 
 
 def flushed(x: Array) -> Array:
-    """`x` with 0 for its subnormal numbers, as compiled CPU code reads them. Derivatives pass."""
-    return x - stop_gradient(xp.where(xp.abs(x) < xp.finfo(x.dtype).tiny, x, 0))
+    """On the host, `x` with 0 for its subnormal numbers, as compiled CPU code reads them."""
+    if not on_host() or not (is_subnormal := (xp.abs(x) < xp.finfo(x.dtype).tiny) & (x != 0)).any():
+        return x
+    return xp.where(is_subnormal, 0, x)
 
 
 def _is_zero_or_normal(x: Any) -> bool:
@@ -224,10 +226,9 @@ def _faults(
             missing = used((probability != 0) & ((targets < 0) | (targets >= n_states)))
             text = f"is {{}}, but the states are 0 to {n_states - 1}."
             yield Fault(missing, "index", targets, text)
-        if not certainly(lambda: probability.min() >= 0 and total.max() < xp.inf):
+        if by_entry:
             improper = used(~non_negative(probability))
             yield Fault(improper, "transition", probability, "is {}, not a probability.")
-        if by_entry:
             text = (
                 f"sums to 0, not 1. {EMPTY_ROW}. If this step ends the episode, mark it in ends=. "
                 "If this action is not allowed there, mark it in available=."
@@ -250,16 +251,19 @@ def _faults(
     )
 
 
-def _cleaned(rows: Listed, total: Array, kept: Any) -> Array:
-    """Rows that sum to 1. A row that is no distribution, or is not `kept`, becomes zeros.
+def _row_sums(rows: Listed) -> tuple[Array, Array]:
+    """The probabilities without rounded zeros, and their sums. A bad entry makes its sum NaN."""
+    if certainly(lambda: _is_zero_or_normal(rows.probability)):
+        return rows.probability, rows.total(rows.probability)
+    probability = flushed(xp.where(rows.probability >= 0, rows.probability, 0))
+    return probability, rows.total(xp.where(non_negative(rows.probability), probability, xp.nan))
 
-    Bad values go before any arithmetic, or their NaN would reach shared gradients.
-    """
-    probability, kept = rows.probability, kept & sums_to_one(total)
-    if not certainly(lambda: kept.all() and _is_zero_or_normal(probability)):
-        kept &= ~rows.any(~non_negative(probability))
-        probability = flushed(xp.where(rows.spread(kept) & (probability >= 0), probability, 0))
-        total = rows.total(probability)
+
+def _cleaned(rows: Listed, probability: Array, total: Array, kept: Any) -> Array:
+    """Rows that sum to 1. A row that is no distribution, or is not `kept`, becomes zeros."""
+    kept = kept & sums_to_one(total)
+    if not certainly(kept.all):
+        probability, total = xp.where(rows.spread(kept), probability, 0), xp.where(kept, total, 0)
     return rows.divided(probability, divisor(total))
 
 
@@ -281,11 +285,11 @@ def normalise(given: Arguments, has_new_rows: bool) -> tuple[tuple[Any, ...], Bo
     """
     rows, available = given.rows, availability(given)
     by_entry, rank = rows.by_entry, available.ndim - 2
-    total = rows.total(rows.probability) if has_new_rows else None
+    probability, total = _row_sums(rows) if has_new_rows else (rows.probability, None)
     valid = ~at_fault(_faults(given, available, total), rank)
     if total is not None:
-        rows = rows.holding(_cleaned(rows, total, _unmasked(available, total)))
-    probability = rows.probability
+        rows = rows.holding(_cleaned(rows, probability, total, _unmasked(available, total)))
+        probability = rows.probability
     all_valid = certainly(valid.all)
     used = available if all_valid else available & valid[..., None, None]
     reward = xp.where(xp.isfinite(given.reward), given.reward, 0)

@@ -11,12 +11,6 @@ from jaxtyping import Array
 from jaxgamma.runtime.backend import host
 
 
-def can_call_host() -> bool:
-    """JAX's callbacks need its CPU back end, which `JAX_PLATFORMS` may leave out."""
-    platforms = jax.config.values["jax_platforms"]
-    return not platforms or "cpu" in platforms.split(",")
-
-
 def call_host(
     f: Callable[..., list[Any]], results: list[jax.ShapeDtypeStruct], rows: Sequence[Array]
 ) -> list[Array]:

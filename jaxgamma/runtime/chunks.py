@@ -14,9 +14,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxgamma.runtime.batch_axes import count_of, over_batch
 from jaxgamma.runtime.compiling import ONE_CORE_EACH, bounded_jit, kept, known_options, shapes_of
 from jaxgamma.runtime.machine import aligned_empty
-from jaxgamma.runtime.method import PLAIN
 from jaxgamma.runtime.parallel import DEVICES
 from jaxgamma.runtime.placement import snapshot
+from jaxgamma.runtime.plan import Plan, power_of_two
 from jaxgamma.runtime.tiles import map_tiles
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def in_chunks(
     """
     leaves, tree = jax.tree.flatten(rows)
     count, is_cpu = count_of(leaves), mesh.devices.flat[0].platform == "cpu"
-    tiles = 1 << (max(_SHARE_ENTRIES // (width * max(entries, 32)), 1).bit_length() - 1)
+    tiles = power_of_two(_SHARE_ENTRIES // (width * max(entries, 32)))
     share, varies = width * (tiles if is_cpu else 1), tuple(len(x) == count for x in leaves)
     shapes = shapes_of([jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in leaves])
     options = known_options(ONE_CORE_EACH | options) if is_cpu else {}
@@ -101,7 +101,9 @@ def _program(
     """Its first argument counts the tiles on each device. `shapes` is only a key for `kept`."""
 
     def on_device(tiles: jax.Array, *leaves: Any) -> T:
-        return map_tiles(functools.partial(_run_tile, one, tree), leaves, width, PLAIN, tiles[0])
+        return map_tiles(
+            functools.partial(_run_tile, one, tree), leaves, Plan(width=width), tiles[0]
+        )
 
     specs = _SPLIT, *(_SPLIT if x else _WHOLE for x in varies)
     return jax.jit(

@@ -15,10 +15,9 @@ import numpy as np
 T = TypeVar("T")
 
 _MOST_PROGRAMS = 32
-# Each compiled CPU kernel holds a few memory mappings. Linux allows a process 65,530 of them, and
-# past that the compiler aborts. The largest program here, that of `verify`, takes about 10,000.
-_MOST_MAPPINGS = 40_000
-
+# Each compiled CPU kernel holds a few memory mappings. Linux limits their number in a process, and
+# past that limit the compiler aborts. The largest program here, that of `verify`, takes under this.
+_SPARE_MAPPINGS = 12_000
 _programs: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _changing = threading.RLock()
 
@@ -32,7 +31,7 @@ def kept(make: Callable[..., T], *args: Hashable) -> T:
             return _programs[key]
         while len(_programs) >= _MOST_PROGRAMS:
             _programs.popitem(last=False)
-        while _programs and _count_mappings() > _MOST_MAPPINGS:
+        while _programs and _mappings_left() < _SPARE_MAPPINGS:
             _programs.popitem(last=False)
             gc.collect()
     program = make(*args)
@@ -40,10 +39,11 @@ def kept(make: Callable[..., T], *args: Hashable) -> T:
         return _programs.setdefault(key, program)
 
 
-def _count_mappings() -> int:
+def _mappings_left(root: Path = Path("/proc")) -> float:
     with contextlib.suppress(OSError):
-        return Path("/proc/self/maps").read_bytes().count(b"\n")
-    return 0
+        limit = int((root / "sys/vm/max_map_count").read_text())
+        return limit - (root / "self/maps").read_bytes().count(b"\n")
+    return np.inf
 
 
 def shapes_of(args: Any) -> Any:

@@ -1,12 +1,13 @@
 """Loops, branches and reductions that work on the host, under `jit`, and inside `shard_map`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
 from jaxgamma.runtime.backend import on_host, xp
@@ -31,17 +32,28 @@ def mark_varying(tree: T, like: Any) -> T:
     return jax.tree.map(mark, tree)
 
 
+def anywhere(x: Bool[Array, "*B"]) -> Bool[Array, ""]:
+    """`x.any()`. XLA takes two kernels to reduce an axis that is longer than 32."""
+    return (x.reshape(-1, 32) if x.size % 32 == 0 else x).any()
+
+
 def repeat(running: Callable[[T], Array], step: Callable[[T], T], state: T, like: Any = ()) -> T:
-    """Step while any lane is running. `step` must leave the finished lanes as they are.
+    """Step while `running`. With lanes, one that has finished keeps its state.
 
     `like` is any input of the loop, for when no part of `state` comes from one.
     """
     if on_host():
-        while running(state).any():
+        while running(state):
             state = step(state)
         return state
-    state = mark_varying(state, (state, like))
-    return lax.while_loop(lambda s: running(s).any(), lambda s: mark_varying(step(s), s), state)
+
+    def advance(old: T) -> T:
+        new, is_running = step(old), running(old)
+        return mark_varying(either(is_running, new, old) if is_running.ndim else new, old)
+
+    return lax.while_loop(
+        lambda x: anywhere(running(x)), advance, mark_varying(state, (state, like))
+    )
 
 
 def times(count: Array | int, step: Callable[[Any, T], T], state: T) -> T:
@@ -68,29 +80,49 @@ def scan(
     return state, jax.tree.map(lambda *x: np.stack(x), *results[order]) if results else None
 
 
-def when(needed: Bool[Array, "*B"], slow: Callable[[], T], otherwise: T) -> T:
-    """`slow()` in the lanes that need it. A tile in which none does pays nothing."""
-    if on_host():  # It has one lane.
-        return slow() if needed.any() else otherwise
-    return lax.cond(
-        needed.any(),
-        lambda: either(needed, slow(), otherwise),
-        lambda: mark_varying(otherwise, needed),
-    )
-
-
-def switch(number: Array, branches: Sequence[Callable[..., T]], *args: Any) -> T:
-    """`lax.switch`."""
+def when(needed: Bool[Array, ""], slow: Callable[[], T], otherwise: T) -> T:
+    """`slow()` if it is needed. For a tile of instances, use `Plan.when`."""
     if on_host():
-        return branches[int(number)](*args)
-    return lax.switch(number, [lambda *x, f=f: mark_varying(f(*x), x) for f in branches], *args)
+        return slow() if needed else otherwise
+    like = needed, otherwise
+    return lax.cond(
+        needed, lambda: mark_varying(slow(), like), lambda: mark_varying(otherwise, like)
+    )
 
 
 def either(chosen: Bool[Array, "*B"], tree: T, otherwise: T) -> T:
     """`where`, for two pytrees and one choice a lane."""
     if on_host():
-        return tree if chosen.any() else otherwise
+        return tree if chosen else otherwise
     return jax.tree.map(lambda new, old: jnp.where(chosen, new, old), tree, otherwise)
+
+
+def across_tile(reduce: Callable[[Array], Array], x: Array) -> Array:
+    """One value for all the instances of a tile under `vmap`: `reduce` along their axis.
+
+    A branch on such a value stays a branch, where `vmap` would compute both of its sides.
+    """
+    f = custom_vmap(lambda x: x)
+    f.def_vmap(lambda size, is_batched, x: (reduce(x) if is_batched[0] else x, False))
+    return f(x)
+
+
+def in_groups(size: int, f: Callable[..., T], *args: Any) -> T:
+    """`f(*args)`, which under `vmap` takes only so many instances at a time."""
+    leaves, tree = jax.tree.flatten(args)
+    whole = custom_vmap(lambda *leaves: f(*jax.tree.unflatten(tree, leaves)))
+
+    @whole.def_vmap
+    def in_turn(_: int, is_batched: list[bool], *leaves: Array) -> tuple[T, Any]:
+        def one(own: list[Any]) -> T:
+            mixed = [y if x is None else x for x, y in zip(own, leaves, strict=True)]
+            return f(*jax.tree.unflatten(tree, mixed))
+
+        rows = [x if varies else None for x, varies in zip(leaves, is_batched, strict=True)]
+        found = lax.map(one, rows, batch_size=size if size > 1 else None)
+        return found, jax.tree.map(lambda _: True, found)
+
+    return whole(*leaves)
 
 
 def highest(x: Array, axis: int | None = None, **options: Any) -> Array:

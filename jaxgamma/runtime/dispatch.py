@@ -1,16 +1,15 @@
-"""Runs a function of one instance for a whole batch, by the route that `choose_route` gives."""
+"""Runs a function of one instance for a whole batch, in the place that its plan gives."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgamma.runtime.backend import host
 from jaxgamma.runtime.batch_axes import (
@@ -22,7 +21,7 @@ from jaxgamma.runtime.batch_axes import (
     with_two_axes,
 )
 from jaxgamma.runtime.chunks import in_chunks, in_chunks_on_one_gpu
-from jaxgamma.runtime.compiling import OLDER_EMITTERS, bounded_jit
+from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.parallel import local_mesh
 from jaxgamma.runtime.placement import (
     devices_of,
@@ -32,31 +31,22 @@ from jaxgamma.runtime.placement import (
     to_device,
     to_host,
 )
-from jaxgamma.runtime.routes import (
+from jaxgamma.runtime.plan import (
     FEW,
     LARGE,
     Call,
-    Needs,
     Place,
-    Route,
-    choose_route,
-    force_route,
+    Plan,
+    Solver,
     forced,
+    make_plan,
+    planned_platform,
+    power_of_two,
 )
-from jaxgamma.runtime.storage import stored_in
+from jaxgamma.runtime.storage import map_stored, stored_in
 from jaxgamma.runtime.threads import blas_on_every_core
-from jaxgamma.runtime.tiles import hand_on
 
 T = TypeVar("T")
-
-
-class Retry(NamedTuple):
-    """Which results of a compiled kernel are not final. Each test takes one instance's result."""
-
-    after_fast: Callable[[Any], Any] | None = None
-    """Whether the fast kernel gave up. None means that the function has no fast kernel."""
-    after_general: Callable[[Any], Any] | None = None
-    """Whether the instance must be solved again in NumPy, which has more fallbacks."""
 
 
 def dispatch(
@@ -64,44 +54,55 @@ def dispatch(
     args: Sequence[Any],
     ranks: tuple[int, ...],
     n_states: int,
-    retry: Retry = Retry(),  # noqa: B008  It is immutable.
-    needs: Needs = Needs.NOTHING,
+    is_unsettled: Callable[[T], Any] | None = None,
+    needs: Place | None = None,
     steps: int = 1,
     shares: bool = False,
 ) -> T:
     """`one(*args)` for each instance. Each argument has its rank of batch axes, which broadcast.
 
     `one` is written on `xp`. `needs` and `steps` describe it, as in `Call`. It `shares` if, under
-    `vmap`, it makes no copy of transitions that its instances share.
+    `vmap`, it makes no copy of transitions that its instances share. In a plain call, an instance
+    whose compiled result `is_unsettled` is solved again in NumPy, which takes a second look.
     """
     if not is_concrete(args):
         return _as_one_program(one, ranks, *args)
-    call = _describe(args, ranks)._replace(
-        needs=needs, steps=steps, has_fast_kernel=retry.after_fast is not None
-    )
-    call = call._replace(is_shared=call.is_shared and shares)
-    route = choose_route(call, forced().route)
-    if route.place in (Place.TRACED, Place.CALLBACK) and not (retry.after_general and call.count):
-        with force_route(forced().route or route):
-            return _as_one_program(one, ranks, *args)
-    backend, devices = platform_of(args), devices_of(args)
+    platform, rank = planned_platform(platform_of(args)), max(ranks)
+    if platform == "gpu" and not rank and not needs:
+        args = map_stored(lambda matrix: matrix.for_a_gpu(), args)
+    count, entries, copies = _sizes(args, ranks)
+    is_shared, storage = shares and count > FEW * copies, stored_in(args).storage
+    call = Call(count, n_states, entries, platform, storage, False, is_shared, needs, steps)
+    plan = make_plan(call, forced.value.place)
+    if plan.place in (Place.TRACED, Place.CALLBACK) and not (is_unsettled and count):
+        return _as_one_program(one, ranks, *args)
     # With several devices, the host gathers the results. A CPU's arrays are the host's already.
-    stays_on_device = call.platform == "gpu" and route.place is not Place.NUMPY
+    stays_on_device, devices = plan.on_gpu and plan.place is not Place.NUMPY, devices_of(args)
     if stays_on_device and len(devices) > 1:  # Each device solves the instances that it holds.
-        with force_route(Route(Place.TRACED, route.fast)):
-            found, unsettled = _as_one_program(_with_test(one, retry.after_general), ranks, *args)
+        found, unsettled = _as_one_program(_with_test(one, is_unsettled), ranks, *args)
         if not np.any(jax.device_get(unsettled)):
             return found
         stays_on_device = False
-    arrays, rank = args if stays_on_device else to_host(args), max(ranks)
-    if rank == 0 and route.place is Place.NUMPY:
+    arrays = args if stays_on_device else to_host(args)
+    if rank == 0 and plan.place is Place.NUMPY:
         with _on_host(arrays):
             return to_device(one(*arrays), like=args)
     leaves, tree = jax.tree.flatten(_with_one_rank(arrays, ranks))
     leaves, restored = with_two_axes(leaves, rank)
-    is_alone = stays_on_device and (len(devices) == 1 or local_mesh(backend).size == 1)
-    plain = _PlainCall(one, tree, retry, call, n_states, backend, is_alone)
-    found = along_the_longer_axis(functools.partial(plain.by, route), leaves, _one_after_another)
+    mesh = None if plan.place is not Place.CHUNKS else local_mesh(platform_of(args))
+    mesh = None if mesh and stays_on_device and 1 in (len(devices), mesh.size) else mesh
+
+    def settled(*rows: Any) -> T:
+        if plan.place is Place.NUMPY:
+            return _in_numpy(one, tree, rows)
+        tested = _with_test(one, is_unsettled)
+        found, unsettled = _compiled(tested, jax.tree.unflatten(tree, rows), call, plan, mesh)
+        if not len(at := np.flatnonzero(unsettled)):
+            return found
+        again = _in_numpy(one, tree, [x if len(x) == 1 else x.take(at, 0) for x in rows])
+        return jax.tree.map(lambda whole, part: _put(whole, at, part), found, again)
+
+    found = along_the_longer_axis(settled, leaves, _one_after_another)
     return _placed_like(args, ranks, jax.tree.map(restored, found))
 
 
@@ -116,17 +117,13 @@ def _placed_like(args: Sequence[Any], ranks: tuple[int, ...], found: T) -> T:
     return to_device(found, like=args)
 
 
-def _describe(args: Sequence[Any], ranks: tuple[int, ...]) -> Call:
-    pairs = [(x, rank) for arg, rank in zip(args, ranks, strict=True) for x in jax.tree.leaves(arg)]
-    count = math.prod(np.broadcast_shapes(*{np.shape(x)[:rank] for x, rank in pairs}))
-    entries, copies = max(
-        (math.prod(np.shape(x)[n:]), math.prod(np.shape(x)[:n])) for x, n in pairs
-    )
-    matrix, platform = stored_in(args), forced().method(platform_of(args)).platform
-    is_wide = platform == "gpu" and not any(ranks) and matrix.is_wide()
-    return Call(
-        count, entries, False, platform, matrix.storage, is_wide, is_shared=count > FEW * copies
-    )
+def _sizes(args: Sequence[Any], ranks: tuple[int, ...]) -> tuple[int, int, int]:
+    """The number of instances, the size of one's largest array, and the number of those arrays."""
+    shapes = [
+        (np.shape(x), n) for arg, n in zip(args, ranks, strict=True) for x in jax.tree.leaves(arg)
+    ]
+    count = math.prod(np.broadcast_shapes(*{shape[:n] for shape, n in shapes}))
+    return count, *max((math.prod(shape[n:]), math.prod(shape[:n])) for shape, n in shapes)
 
 
 def _with_one_rank(args: Sequence[Any], ranks: tuple[int, ...]) -> list[Any]:
@@ -140,68 +137,39 @@ def _one_after_another(f: Callable[[Any], T], indices: Any) -> T:
     return jax.tree.map(stacked, *map(f, indices))
 
 
-@dataclasses.dataclass(frozen=True)
-class _PlainCall:
-    """Its methods take the leaves of the arguments, as rows."""
+def _in_numpy(one: Callable[..., T], tree: Any, rows: Sequence[Any]) -> T:
+    """From the leaves of the arguments, as rows."""
+    rows = to_host(rows)
+    instances = [tree.unflatten([x[i % len(x), ...] for x in rows]) for i in range(count_of(rows))]
+    with _on_host(instances[0]):
+        each = [one(*instance) for instance in instances]
+    return jax.tree.map(lambda *x: np.stack(x), *each)
 
-    one: Callable[..., Any]
-    tree: Any
-    retry: Retry
-    call: Call
-    n_states: int
-    backend: str
-    """Where the arguments were."""
-    on_one_gpu: bool
 
-    def by(self, route: Route, *rows: Any) -> Any:
-        """Every instance's final result, beginning on that route."""
-        if route.place is Place.NUMPY:
-            return self._in_numpy(*rows)
-        is_fast_only = route == Route(Place.CHUNKS, fast=True)
-        test = self.retry.after_fast if is_fast_only else self.retry.after_general
-        with force_route(route):
-            found, unsettled = self._compiled(_with_test(self.one, test), route, rows)
-        return hand_on(self._generally if is_fast_only else self._in_numpy, rows, found, unsettled)
+def _compiled(one: Callable[..., T], rows: Any, call: Call, plan: Plan, mesh: Mesh | None) -> T:
+    """Without a mesh, the chunks stay on the one GPU that holds the arguments."""
+    if plan.place is not Place.CHUNKS:
+        return _as_one_program(one, (1,) * len(rows), *snapshot(rows))
+    results = max(call.entries, call.steps * call.entries // call.n_states)
+    if any(len(x) > 1 and x.size >= call.entries * len(x) for x in jax.tree.leaves(rows)):
+        call = call._replace(is_shared=False)  # They may be shared along the other axis only.
+    if plan.on_gpu:  # The results of a long recursion must fit too.
+        call = call._replace(entries=results)
+    width = (plan := make_plan(call)).width
+    if plan.solver is Solver.SHARED or plan.on_gpu:  # A short batch gets a narrower tile.
+        each = -(-count_of(rows) // (mesh.size if mesh else 1))
+        width = power_of_two(min(2 * max(each, FEW) - 1, width))
+    if mesh is None:
+        return in_chunks_on_one_gpu(one, rows, width)
+    # With a tile of one, a kernel could not tell that it has a batch.
+    return in_chunks(one, rows, mesh, max(width, 1 if plan.on_gpu else 2), results)
 
-    def _generally(self, *rows: Any) -> Any:
-        call = self.call._replace(count=count_of(rows), has_fast_kernel=False, is_shared=False)
-        return self.by(choose_route(call), *rows)
 
-    def _in_numpy(self, *rows: Any) -> Any:
-        rows = to_host(rows)
-
-        def instance(i: int) -> Any:
-            return self.tree.unflatten([x[i % len(x), ...] for x in rows])
-
-        with _on_host(instance(0)):
-            each = [self.one(*instance(i)) for i in range(count_of(rows))]
-        return jax.tree.map(lambda *x: np.stack(x), *each)
-
-    def _compiled(self, one: Callable[..., Any], route: Route, rows: Any) -> Any:
-        args, entries = self.tree.unflatten(rows), self.call.entries
-        if route.place is not Place.CHUNKS:
-            return _as_one_program(one, (1,) * len(args), *snapshot(args))
-        method = forced().method(self.backend, route.fast)
-        is_shared = self.call.is_shared and all(
-            len(x) == 1 for x in rows if x.size >= entries * len(x)
-        )
-        results = max(entries, self.call.steps * entries // self.n_states)
-        width = dataclasses.replace(method, shared=is_shared).tile_width(
-            self.n_states, results if method.on_gpu else entries
-        )
-        mesh = local_mesh(self.backend)
-        if is_shared or method.on_gpu:  # Such tiles are wide, so a short batch gets a narrower one.
-            each = count_of(rows) if self.on_one_gpu else -(-count_of(rows) // mesh.size)
-            width = 1 << min((max(each, FEW) - 1).bit_length(), width.bit_length() - 1)
-        if self.on_one_gpu:
-            return in_chunks_on_one_gpu(one, args, width)
-        # With lanes and more than 8 states, the older emitters make slower code.
-        is_older = (
-            route.fast
-            and not is_shared
-            and (self.n_states <= 8 or not method.has_lanes(self.n_states))
-        )
-        return in_chunks(one, args, mesh, width, results, **(OLDER_EMITTERS if is_older else {}))
+def _put(whole: Any, index: Any, part: Any) -> Any:
+    if isinstance(whole, jax.Array):
+        return whole.at[index].set(part)
+    whole[index] = part
+    return whole
 
 
 @functools.lru_cache(maxsize=256)

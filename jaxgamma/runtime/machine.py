@@ -75,8 +75,8 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def device_memory() -> int:
-    """In bytes, of one GPU. Where JAX does not know, it is that of a small one."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33)
+    """In bytes, of one GPU. Where JAX gives no limit, or 0, it is that of a small one."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or 2**33
 
 
 def free_memory(*, on_each_device: bool = False) -> int:

@@ -75,9 +75,10 @@ def _spoil_transpose(cotangent: Any, _: Any, undefined: Array, inputs: Array) ->
     return [nan_where(used, jnp.zeros_like(inputs), inputs, inputs.ndim), None, None]
 
 
-def _spoil_batch(args: Any, axes: Any) -> tuple[Array, int]:
-    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
-    return _spoil.bind(*map(batching.bdim_at_front, args, axes, [size] * len(args))), 0
+def _spoil_batch(batch: Any, args: Any, axes: Any) -> tuple[Array, int | None]:
+    if all(axis is None for axis in axes):
+        return _spoil.bind(*args), None
+    return _spoil.bind(*map(batching.bdim_at_front, args, axes, [batch.size] * len(args))), 0
 
 
 def _spoil_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
@@ -90,4 +91,4 @@ _spoil.def_abstract_eval(lambda tangent, undefined, inputs: tangent)
 mlir.register_lowering(_spoil, mlir.lower_fun(_spoiled, multiple_results=False))
 ad.primitive_jvps[_spoil] = _spoil_jvp
 ad.primitive_transposes[_spoil] = _spoil_transpose
-batching.primitive_batchers[_spoil] = _spoil_batch
+batching.fancy_primitive_batchers[_spoil] = _spoil_batch

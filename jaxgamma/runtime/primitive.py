@@ -23,7 +23,7 @@ from jaxgamma.runtime.batch_axes import along_the_longer_axis, batch_shape_of, w
 from jaxgamma.runtime.control import mark_varying
 from jaxgamma.runtime.kernels import Kernel, Launch
 from jaxgamma.runtime.placement import platform_of
-from jaxgamma.runtime.routes import forced
+from jaxgamma.runtime.plan import forced, planned_platform
 
 T = TypeVar("T")
 
@@ -34,9 +34,7 @@ def tiled(kernel: Kernel[T], like: Array | jax.ShapeDtypeStruct, *args: Any) -> 
     `like`, which is `[S]`, `[S,A]` or `[S,A,K]`, gives the sizes and the float dtype of the result.
     """
     leaves, tree = jax.tree.flatten(args)
-    launch = Launch(
-        kernel, tree, like.shape, like.dtype, forced(), jax.config.read("jax_enable_x64")
-    )
+    launch = Launch(kernel, tree, like.shape, like.dtype, forced.value, jax.enable_x64.value)
     if on_host():
         found = launch.in_numpy(*leaves)
     else:
@@ -102,8 +100,11 @@ def _result_types(*operands: Any, launch: Launch) -> list[Any]:
     ]
 
 
-def _with_one_more_axis(operands: Sequence[Array], axes: Sequence[Any], *, launch: Launch) -> Any:
+def _with_one_more_axis(_: Any, operands: Sequence[Array], axes: Any, *, launch: Launch) -> Any:
     """The rule for `vmap`, whose axis joins one of the two."""
+    if all(axis is None for axis in axes):
+        found = _tiled.bind(*operands, launch=launch)
+        return found, [None] * len(found)
     pairs = zip(operands, axes, strict=True)
     nested = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
     regrouped, restored = with_two_axes(nested, 3)
@@ -118,7 +119,9 @@ def _no_derivative(operands: Sequence[Array], _: Any, *, launch: Launch) -> Any:
 
 def _run(platform: str | None, *operands: Array, launch: Launch) -> list[Array]:
     with jax.enable_x64(launch.x64):
-        found = _on_every_device(launch, platform or platform_of(operands), *operands)
+        found = _on_every_device(
+            launch, platform or planned_platform(platform_of(operands)), *operands
+        )
         return mark_varying(found, operands)
 
 
@@ -126,7 +129,7 @@ _tiled = Primitive("tiled")
 _tiled.multiple_results = True
 _tiled.def_impl(functools.partial(_run, None))
 _tiled.def_abstract_eval(_result_types)
-batching.primitive_batchers[_tiled] = _with_one_more_axis
+batching.fancy_primitive_batchers[_tiled] = _with_one_more_axis
 ad.primitive_jvps[_tiled] = _no_derivative
 mlir.register_lowering(_tiled, mlir.lower_fun(functools.partial(_run, "cpu")), platform="cpu")
 mlir.register_lowering(_tiled, mlir.lower_fun(functools.partial(_run, "gpu")))

@@ -11,6 +11,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxgamma.errors import InputError
 from jaxgamma.precision import default_to_float64
 from jaxgamma.runtime.machine import usable_cores
+from jaxgamma.runtime.plan import has_cpu_backend
 from jaxgamma.runtime.threads import keep_blas_to_one_thread
 
 CACHE_BYTES = 2**29
@@ -39,7 +40,7 @@ def setup(*, float64: bool | None = None, devices: int | None = None, cache: boo
     if devices is not None and (type(devices) is not int or devices < 1):
         raise InputError(f"devices must be a whole number, 1 or more, not {devices!r}.")
     count = devices or _devices_chosen() or usable_cores()
-    if not _ask_for_devices(count):
+    if not _ask_for_devices(count) and has_cpu_backend():
         if (started := len(jax.local_devices(backend="cpu"))) != count:
             warnings.warn(
                 f"JAX had started before setup(), so it has {started} CPU device(s), not {count}. "

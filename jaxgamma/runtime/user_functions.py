@@ -7,16 +7,23 @@ variable's old value. A *frozen* function is known by what it computes.
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import Literal
 
 from jaxgamma.errors import InputError
-from jaxgamma.runtime.method import Method
 from jaxgamma.runtime.placement import snapshot
+from jaxgamma.runtime.plan import planned_platform
+
+
+class _Traced(NamedTuple):
+    """A program, and a copy of the values that it had when it was traced."""
+
+    jaxpr: Any
+    consts: Any
 
 
 @jax.tree_util.register_static
@@ -58,9 +65,9 @@ def freeze(function: Callable[..., Any], *examples: Any) -> FrozenFunction:
     """Trace `function` afresh. Two results are equal only if they compute the same."""
     if isinstance(function, FrozenFunction) and function.signature == _signature(examples):
         return function
-    traced, result = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
-    traced = ClosedJaxpr(traced.jaxpr, snapshot(traced.consts))
-    program = hashlib.sha256(str(traced).encode()).digest()
+    closed, result = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
+    program = hashlib.sha256(str(closed).encode()).digest()
+    traced = _Traced(closed.jaxpr, snapshot(closed.consts))
     fingerprint = program, _digest_of_constants(traced), jax.tree.structure(result)
     return FrozenFunction(function, fingerprint, traced, _signature(examples), result)
 
@@ -97,7 +104,8 @@ def programs(jaxpr: Any) -> Iterator[Any]:
 
 def _constants(traced: Any) -> Iterator[Any]:
     """The values that a program's text leaves out."""
-    for program in programs(traced):
+    yield from traced.consts
+    for program in programs(traced.jaxpr):
         yield from getattr(program, "consts", ())
         used = [x for equation in program.eqns for x in equation.invars]
         yield from (x.val for x in [*used, *program.outvars] if isinstance(x, Literal))
@@ -108,7 +116,7 @@ T = TypeVar("T")
 _LAPACK = {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve"}
 
 
-def for_each(f: Callable[[Any], T], rows: Any, method: Method) -> T:
+def for_each(f: Callable[[Any], T], rows: Any) -> T:
     """`jax.vmap(f)(rows)` for a function of a user's, which may call LAPACK.
 
     Two batched LAPACK calls at once can deadlock JAX 0.10's CPU runtime, so such a function goes
@@ -117,7 +125,7 @@ def for_each(f: Callable[[Any], T], rows: Any, method: Method) -> T:
     first = jax.tree.map(lambda x: x[0], rows)
     if len(jax.tree.leaves(rows)[0]) == 1:
         return jax.tree.map(lambda x: x[None], f(first))
-    if not method.on_gpu and _calls_lapack(jax.make_jaxpr(f)(first)):
+    if planned_platform() == "cpu" and _calls_lapack(jax.make_jaxpr(f)(first)):
         return lax.map(f, rows)
     return jax.vmap(f)(rows)
 

@@ -32,14 +32,14 @@ from jaxgamma.model.episodes import count_with_copies, extended, with_copies
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import moves
 from jaxgamma.model.solutions import with_names_of
-from jaxgamma.runtime.backend import stop_gradient, xp
+from jaxgamma.runtime.backend import on_host, stop_gradient, xp
+from jaxgamma.runtime.compiling import with_options
 from jaxgamma.runtime.control import highest, repeat
-from jaxgamma.runtime.dispatch import Retry
-from jaxgamma.runtime.kernels import FastKernel, Kernel
+from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.placement import cast
+from jaxgamma.runtime.placement import cast, is_concrete
+from jaxgamma.runtime.plan import Place, Plan
 from jaxgamma.runtime.primitive import tiled
-from jaxgamma.runtime.routes import Needs
 from jaxgamma.solvers.arguments import check_duration, check_limits, masked_duration
 from jaxgamma.solvers.discounted.solve import optimum
 from jaxgamma.solvers.results import Status, is_unsettled
@@ -95,23 +95,22 @@ def solve_average(mdp: MDP, *, duration: Any = None, max_steps: Any = None) -> A
     [10. 10. 25.]
     """
     duration = check_duration(mdp, duration)
-    found = run(
-        _solve_average,
-        *(mdp, duration, check_limits(mdp, None, max_steps)[1]),
-        retry=Retry(after_fast=is_unsettled if count_with_copies(mdp) <= FEW_STATES else None),
-        needs=Needs.NUMPY,
-    )
-    return with_names_of(mdp, found)
+    arguments = mdp, duration, check_limits(mdp, None, max_steps)[1]
+    one = with_options(_solve_average, calls_back=not is_concrete(arguments))
+    needs = None if count_with_copies(mdp) <= FEW_STATES else Place.NUMPY
+    return with_names_of(mdp, run(one, *arguments, is_unsettled=is_unsettled, needs=needs))
 
 
-def _solve_average(mdp: MDP, duration: Array, max_steps: Array) -> Average:
+def _solve_average(mdp: MDP, duration: Array, max_steps: Array, calls_back: bool) -> Average:
+    """What floats cannot prove goes to NumPy. A plain call hands it over itself."""
     inputs, (duration, timed) = (mdp, duration), masked_duration(mdp, duration)
     own, duration, mdp = slice(mdp.n_states), extended(mdp, duration, 1), with_copies(mdp)
     valid = is_valid(mdp) & timed
     reward = mdp.reward if mdp._timing is None else mdp._timing.undiscounted_reward
     model = unchecked(with_constant_discount(mdp, 1), reward=xp.where(valid, reward, 0))
     fixed, *constants = stop_gradient((model, duration, max_steps))
-    kernel = _SMALL if mdp.n_states <= FEW_STATES else _LARGE
+    kernel = _CALLING_BACK if calls_back else _IN_FULL
+    kernel = _IN_NUMPY if on_host() or mdp.n_states > FEW_STATES else kernel
     found = tiled(kernel, mdp.reward, without_functions(fixed), *constants)
     status = xp.where(valid, found.status, xp.int32(Status.INVALID))
     failed = status != Status.OK
@@ -261,7 +260,7 @@ def _greedy(mdp: MDP, duration: Array) -> Array:
 
 
 def _in_full(mdp: MDP, duration: Array, max_steps: Array) -> _Result:
-    """The fast kernel. It gives up unless its answer is accurate."""
+    """For a small model. It gives up unless its answer is accurate."""
     rows = undiscounted(mdp).in_full()
 
     def change(x: Vector, size: Vector) -> Change:
@@ -281,7 +280,7 @@ def _in_full(mdp: MDP, duration: Array, max_steps: Array) -> _Result:
 
 
 def _in_numpy(mdp: MDP, duration: Any, max_steps: Any) -> _Result:
-    """The general kernel. Each kind of arithmetic goes on from the policy of the one before."""
+    """Each kind of arithmetic goes on from the policy of the one before."""
     eps = float(np.finfo(mdp.reward.dtype).eps)
     if mdp.n_states <= FEW_STATES:
         found = _in_full(mdp, duration, max_steps)
@@ -350,8 +349,18 @@ def _sparse_problem(rows: Any, mdp: MDP, duration: Any, budget: Budget | None = 
     return _Problem(reward, duration, mdp.available, rounding, change, cycles)
 
 
+def _calling_back(plan: Plan, mdp: MDP, duration: Array, max_steps: Array) -> _Result:
+    found = _in_full(mdp, duration, max_steps)
+    gave_up = found.status != Status.OK
+    arguments = (
+        mdp,
+        duration,
+        xp.where(gave_up, max_steps, 0),
+    )  # The others of its tile cost nothing.
+    return plan.when(gave_up, lambda: tiled(_IN_NUMPY, mdp.reward, *arguments), found)
+
+
 _RESULT = _Result._make(["float S", "float S", "int S", "int", "float", "int", "bool S"])
-_LARGE = Kernel(_in_numpy, _RESULT, in_numpy=True)
-_SMALL = Kernel(
-    _in_numpy, _RESULT, fast=FastKernel(_in_full, is_unsettled, takes_lanes=False), in_numpy=True
-)
+_IN_NUMPY = Kernel(_in_numpy, _RESULT, in_numpy=True)
+_IN_FULL = Kernel(_in_full, _RESULT, takes_lanes=False)
+_CALLING_BACK = Kernel(_calling_back, _RESULT, takes_plan=True, takes_lanes=False)

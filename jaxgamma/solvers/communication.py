@@ -12,8 +12,8 @@ from jaxgamma.model.episodes import extended_policy, with_copies
 from jaxgamma.model.mdp import MDP, require_model
 from jaxgamma.model.policy import Policy, check_policy, moves, probabilities
 from jaxgamma.runtime.kernels import Kernel
+from jaxgamma.runtime.plan import Place
 from jaxgamma.runtime.primitive import tiled
-from jaxgamma.runtime.routes import Needs
 
 
 class Classes(NamedTuple):
@@ -48,7 +48,7 @@ def classes(mdp: MDP, policy: Any = None) -> Classes:
     """
     require_model(mdp)
     return run(
-        classes_of, mdp, None if policy is None else check_policy(mdp, policy), needs=Needs.NUMPY
+        classes_of, mdp, None if policy is None else check_policy(mdp, policy), needs=Place.NUMPY
     )
 
 

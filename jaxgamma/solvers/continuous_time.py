@@ -38,8 +38,9 @@ from jaxgamma.runtime.control import scan
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import cast, known_value
+from jaxgamma.runtime.plan import Place, Storage
 from jaxgamma.runtime.primitive import tiled
-from jaxgamma.runtime.storage import Storage, stored_in
+from jaxgamma.runtime.storage import stored_in
 from jaxgamma.solvers.arguments import (
     check_duration,
     check_final,
@@ -76,7 +77,8 @@ def distribution_at_times(mdp: Any, policy: Any, start: Any, times: Any) -> Floa
     times = _check_times(mdp, times)
     policy, start = check_policy(mdp, policy), check_start(mdp, start)
     require_room(mdp, joint_batch_shape(mdp, policy, start), len(times), mdp.n_states)
-    return run(_at_times, mdp, policy, start, check_duration(mdp, None), times)
+    needs = Place.NUMPY if _is_large(mdp, policy.value) else None
+    return run(_at_times, mdp, policy, start, check_duration(mdp, None), times, needs=needs)
 
 
 def _at_times(mdp: MDP, policy: Policy, start: Array, duration: Array, times: Array) -> Array:
@@ -100,7 +102,7 @@ def _at_times(mdp: MDP, policy: Policy, start: Array, duration: Array, times: Ar
 
 
 def _is_large(mdp: MDP, policy: Policy) -> bool:
-    has_many_pairs = not is_deterministic(policy) and policy.size > _DENSE_PAIRS
+    has_many_pairs = not is_deterministic(policy) and mdp.n_states * mdp.n_actions > _DENSE_PAIRS
     return stored_in(mdp).storage == Storage.SPARSE or has_many_pairs
 
 
@@ -150,7 +152,8 @@ def reward_up_to(mdp: Any, policy: Any, times: Any, final: Any) -> Float[Array, 
     policy, final = check_policy(mdp, policy), check_final(mdp, final)
     require_room(mdp, joint_batch_shape(mdp, policy, final), len(times), mdp.n_states)
     check_duration(mdp, None)
-    return run(_up_to, mdp, policy, final, times)
+    needs = Place.NUMPY if _is_large(mdp, policy.value) else None
+    return run(_up_to, mdp, policy, final, times, needs=needs)
 
 
 def _up_to(mdp: MDP, policy: Policy, final: Array, times: Array) -> Array:

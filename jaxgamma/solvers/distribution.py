@@ -27,7 +27,7 @@ from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.compiling import with_options
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import is_concrete
-from jaxgamma.runtime.routes import FEW, Needs
+from jaxgamma.runtime.plan import FEW, Place
 from jaxgamma.solvers.arguments import check_start, masked_start
 from jaxgamma.solvers.continuous_time import distribution_at_times
 from jaxgamma.solvers.timeline import (
@@ -83,7 +83,9 @@ def distribution(
         batch = joint_batch_shape(mdp, checked := check_policy(mdp, policy), start)
         require_room(mdp, batch, steps, mdp.n_states)
         if math.prod(batch) > FEW or not is_concrete((mdp, checked, start)):
-            return run(with_options(_tiny_trace, steps=steps), mdp, checked, start, needs=Needs.JAX)
+            return run(
+                with_options(_tiny_trace, steps=steps), mdp, checked, start, needs=Place.TRACED
+            )
     return unfold(_TRACE, mdp, first, policy, steps, start)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
@@ -127,7 +126,7 @@ def _unending(mdp: MDP) -> MDP:
 def _choosing(mdp: MDP, _: None, given: tuple[Any, ...]) -> Step:
     """The next utility needs only the backup, so the compiler drops any result that goes unused."""
     tau, matrix, valid = given[-1], discounted(_unending(mdp)), is_valid(mdp)
-    eta = jax.tree.map(lambda x: x[..., None], stop_gradient(matrix)).rounding()[0]
+    eta = stop_gradient(matrix).rounding()
     if tau is not None:
         valid &= (tau > 0) & (tau < xp.inf)
         tau, eta = xp.where(valid, tau, 1), eta + (mdp.n_actions + 4) * xp.finfo(eta.dtype).eps

@@ -33,11 +33,10 @@ from jaxgamma.runtime.batch_axes import over_batch
 from jaxgamma.runtime.compiling import with_options
 from jaxgamma.runtime.control import highest
 from jaxgamma.runtime.machine import require_memory
-from jaxgamma.runtime.method import Method
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import broadcast, known_value
+from jaxgamma.runtime.plan import Place, planned_platform
 from jaxgamma.runtime.primitive import tiled
-from jaxgamma.runtime.routes import Needs, forced
 from jaxgamma.runtime.user_functions import freeze
 from jaxgamma.solvers.arguments import check_by_pair, check_features
 from jaxgamma.solvers.discounted.evaluation import REACH_IMPOSSIBLE
@@ -209,10 +208,10 @@ def _differentiable(
 
     def of_fixed_length(params: Any) -> Array:
         fixed = dataclasses.replace(params[0], fixed_stops=tuple(np.ravel(steps).tolist()))
-        return run(learn, fixed, *params[1:], needs=Needs.JAX)
+        return run(learn, fixed, *params[1:], needs=Place.TRACED)
 
     params = schedule, keys, *args
-    value = run(learn, *lax.stop_gradient(params), needs=Needs.JAX)
+    value = run(learn, *lax.stop_gradient(params), needs=Place.TRACED)
     return with_derivatives_of(of_fixed_length, params, value)
 
 
@@ -227,7 +226,7 @@ class _Schedule:
     factor: Any
     """A number, or one for each step. The step size is this times `shape` of the step."""
     shape: Callable[[Array], Any] = dataclasses.field(metadata={"static": True})
-    method: Method
+    platform: str = dataclasses.field(metadata={"static": True})
     fixed_stops: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @classmethod
@@ -237,21 +236,21 @@ class _Schedule:
         if np.ndim(steps) > 1 or not stops or not rising:
             raise InputError("steps must be a number below 2**31, or a rising list of them.")
         ends = jnp.array(stops, jnp.int32).reshape(np.shape(steps))
-        method = forced().method()
+        platform = planned_platform()
         if step_size is None:
-            return cls(ends, 1.0, _default_step_size, method)
+            return cls(ends, 1.0, _default_step_size, platform)
         if is_jitted(step_size) or str(getattr(step_size, "__module__", "")).startswith("optax."):
-            return cls(ends, 1.0, freeze(step_size, np.int64(0)), method)  # type: ignore[arg-type]
+            return cls(ends, 1.0, freeze(step_size, np.int64(0)), platform)  # type: ignore[arg-type]
         if callable(step_size):
             require_memory(f"A list of {stops[-1]:,} step sizes", 48 * stops[-1])
             sizes = as_array("step_size", [step_size(t) for t in range(max(stops[-1], 1))])
             if (known := known_value(sizes)) is not None:
                 for t in np.flatnonzero(~((known >= 0) & (known <= 1)))[:1]:
                     raise InputError(f"step_size({t}) is {known[t]:g}, but it must be from 0 to 1.")
-            return cls(ends, sizes, jnp.ones_like, method)
+            return cls(ends, sizes, jnp.ones_like, platform)
         if not isinstance(step_size, jax.core.Tracer) and not 0 < step_size <= 1:
             raise InputError(f"step_size must be above 0 and at most 1, not {step_size}.")
-        return cls(ends, as_array("step_size", step_size), jnp.ones_like, method)
+        return cls(ends, as_array("step_size", step_size), jnp.ones_like, platform)
 
     def run(self, key: PRNGKeyArray, update: Update, start: Array) -> Array:
         def step(t: Array, estimate: Array) -> Array:
@@ -260,7 +259,7 @@ class _Schedule:
             return estimate + alpha * update(jax.random.fold_in(key, t), estimate)
 
         def until(state: tuple[Array, Array], stop: Array) -> tuple[tuple[Array, Array], Array]:
-            loop = _in_blocks if self.method.on_gpu else lax.fori_loop
+            loop = _in_blocks if self.platform == "gpu" else lax.fori_loop
             estimate = loop(state[0], stop, step, state[1])
             return (stop, estimate), estimate
 

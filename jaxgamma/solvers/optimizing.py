@@ -1,5 +1,6 @@
 """The optimizing MDP (Theorem 6), and how its values differ from utilities (Theorem 7)."""
 
+import operator
 from typing import Any, NamedTuple
 
 from jaxtyping import Array, Float
@@ -11,12 +12,11 @@ from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import Policy, check_policy, follow_for_ever
 from jaxgamma.model.solutions import in_order_of
 from jaxgamma.runtime.backend import xp
-from jaxgamma.runtime.dispatch import Retry
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.solvers.arguments import check_number
 from jaxgamma.solvers.discounted.evaluation import chain_utility
 from jaxgamma.solvers.discounted.solve import optimum
-from jaxgamma.solvers.results import RETRY_NAN, Solution, Status
+from jaxgamma.solvers.results import Solution, Status
 
 
 class Gap(NamedTuple):
@@ -56,8 +56,7 @@ def optimizing_mdp(mdp: MDP, gamma: Any, *, solution: Solution | None = None) ->
     [100. -20. -30.]
     """
     gamma, checked = _check_gamma(mdp, gamma), _check_solution(mdp, solution)
-    retry = RETRY_NAN if solution is None else Retry()
-    reward, discount, terminal = run(_new_fields, mdp, gamma, checked, retry=retry, shares=True)
+    (reward, discount, terminal), _ = run(_new_fields, mdp, gamma, checked, **_OPTIONS)
     if new_axes := reward.ndim - mdp.reward.ndim:
         mdp = mdp[(None,) * new_axes]
     fields = {"reward": reward, "discount": discount, "terminal": terminal}
@@ -79,20 +78,25 @@ def _check_gamma(mdp: MDP, gamma: Any) -> Batched:
     return check_number(mdp, gamma, "gamma")
 
 
-def _new_fields(mdp: MDP, gamma: Array, solution: Solution | None) -> tuple[Array, Array, Array]:
+# Each function of one instance returns its result, and whether the solver needs a second look.
+_OPTIONS = {"is_unsettled": operator.itemgetter(1), "shares": True}
+
+
+def _new_fields(mdp: MDP, gamma: Array, solution: Solution | None) -> tuple[Any, Array]:
     """The others are the model's own, and need no copy."""
-    ordinary = _ordinary(mdp, gamma, solution)[0]
-    return ordinary.reward, ordinary.discount, ordinary.terminal
+    ordinary, _, is_unsettled = _ordinary(mdp, gamma, solution)
+    return (ordinary.reward, ordinary.discount, ordinary.terminal), is_unsettled
 
 
-def _ordinary(mdp: MDP, gamma: Array, solution: Solution | None) -> tuple[MDP, Float[Array, " S"]]:
+def _ordinary(mdp: MDP, gamma: Array, solution: Solution | None) -> tuple[MDP, Array, Array]:
     best = optimum(mdp) if solution is None else solution
+    is_unsettled = (best.status == Status.NOT_CONVERGED) & (solution is None)
     utility = xp.where(best.status == Status.OK, best.utility, 0)
     ok = (best.status == Status.OK) & (gamma >= 0) & (gamma < 1)
     inputs, gamma = (mdp, gamma), xp.where(xp.isfinite(gamma), gamma, 0)
     reward = xp.where(mdp.available, best.q - gamma * undiscounted(mdp).apply(utility), 0)
     ordinary = with_constant_discount(mdp, gamma)
-    return unchecked(ordinary, reward=nan_where(~ok, reward, inputs)), utility
+    return unchecked(ordinary, reward=nan_where(~ok, reward, inputs)), utility, is_unsettled
 
 
 def value_gap(mdp: MDP, policy: Any, gamma: Any, *, solution: Solution | None = None) -> Gap:
@@ -110,11 +114,13 @@ def value_gap(mdp: MDP, policy: Any, gamma: Any, *, solution: Solution | None = 
     [100.  80.  70.] [100.  80.  70.]
     """
     arguments = _check_gamma(mdp, gamma), _check_solution(mdp, solution), check_policy(mdp, policy)
-    return run(_value_gap, mdp, *arguments, retry=RETRY_NAN, shares=True)
+    return run(_value_gap, mdp, *arguments, **_OPTIONS)[0]
 
 
-def _value_gap(mdp: MDP, gamma: Array, solution: Solution | None, policy: Policy) -> Gap:
-    ordinary, best_utility = _ordinary(mdp, gamma, solution)
+def _value_gap(
+    mdp: MDP, gamma: Array, solution: Solution | None, policy: Policy
+) -> tuple[Gap, Array]:
+    ordinary, best_utility, is_unsettled = _ordinary(mdp, gamma, solution)
     chain, plain = follow_for_ever(mdp, policy), follow_for_ever(ordinary, policy)
     utility, no_utility = chain_utility(chain)
     value, no_value = chain_utility(plain)
@@ -127,6 +133,7 @@ def _value_gap(mdp: MDP, gamma: Array, solution: Solution | None, policy: Policy
     )
     found = utility, value, regret, best_utility - loss
     undefined = no_utility, no_value, no_regret, no_loss
-    return Gap(
-        *(nan_where(no, x, (mdp, gamma, policy)) for x, no in zip(found, undefined, strict=True))
+    fields = (
+        nan_where(no, x, (mdp, gamma, policy)) for x, no in zip(found, undefined, strict=True)
     )
+    return Gap(*fields), is_unsettled

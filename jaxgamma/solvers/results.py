@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, Int
 
 from jaxgamma.linalg.matrix import Cause
 from jaxgamma.runtime.backend import xp
-from jaxgamma.runtime.dispatch import Retry
 from jaxgamma.text import counted, round_up
 
 
@@ -36,6 +35,12 @@ def status_for(cause: Array, otherwise: Array | Status) -> Array:
     return xp.where(cause == Cause.OVERFLOW, Status.INVALID, unsolved).astype(xp.int32)
 
 
+def or_unfinished(status: Array, valid: Array) -> Array:
+    """The status of a loop, in which −1 stands for no verdict."""
+    unfinished = xp.where(valid, Status.NOT_CONVERGED, Status.INVALID).astype(xp.int32)
+    return xp.where(status < 0, unfinished, status)
+
+
 ADVICE = {
     Status.OK: "",
     Status.UNBOUNDED: (
@@ -49,7 +54,8 @@ ADVICE = {
     ),
     Status.NOT_CONVERGED: (
         "The solver reached its step limit, or rounding prevents the accuracy that you asked for. "
-        "Raise max_steps or tolerance, or use float64."
+        "Raise max_steps or tolerance, or use float64. If this call was under jit, vmap or grad, "
+        "try it outside, where the solver also looks for gains below rounding."
     ),
     Status.INVALID: (
         "The model holds a bad value, or its utility overflows. To see which value is bad, build "
@@ -112,12 +118,12 @@ class Solution(NamedTuple):
 class Optimum(NamedTuple):
     """A `Solution`, in which a utility of zero stands in for NaN, so that gradients stay finite."""
 
-    utility: Float[Array, "S B"]
-    q: Float[Array, "S A B"]
-    policy: Int[Array, "S B"]
-    status: Int[Array, " B"]
-    error_bound: Float[Array, " B"]
-    iterations: Int[Array, " B"]
+    utility: Float[Array, "S *B"]
+    q: Float[Array, "S A *B"]
+    policy: Int[Array, "S *B"]
+    status: Int[Array, "*B"]
+    error_bound: Float[Array, "*B"]
+    iterations: Int[Array, "*B"]
 
 
 OPTIMUM = Optimum("float S", "float S A", "int S", "int", "float", "int")  # type: ignore[arg-type]
@@ -148,13 +154,5 @@ def held_to(tolerance: Array | None, found: Optimum) -> Optimum:
 
 
 def is_unsettled(found: Any) -> Any:
-    """Whether a solver, or its fast kernel, stopped short of a verdict or of an error bound."""
+    """Whether a solver stopped short of a verdict or of an error bound."""
     return (found.status == Status.NOT_CONVERGED) | (found.error_bound == xp.inf)
-
-
-def has_nan(found: Any) -> Any:
-    return xp.stack([xp.isnan(x).any() for x in jax.tree.leaves(found)]).any()
-
-
-RETRY_SOLUTION = Retry(after_fast=is_unsettled, after_general=is_unsettled)
-RETRY_NAN = Retry(after_fast=has_nan)

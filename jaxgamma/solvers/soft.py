@@ -1,46 +1,37 @@
 """Soft control: the optimum when entropy is rewarded too, which is logit choice."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.errors import InputError
-from jaxgamma.linalg.derivative import fixed_point, with_derivatives_of
+from jaxgamma.linalg.derivative import fixed_point, keeping_factors, with_derivatives_of
+from jaxgamma.linalg.factors import Factors
 from jaxgamma.linalg.followed import Followed
-from jaxgamma.linalg.lanes import every, largest, some
-from jaxgamma.linalg.matrix import SINGULAR, Series
-from jaxgamma.linalg.sweeps import (
-    MOST_ROUNDS,
-    has_no_negative_entry,
-    is_modest,
-    is_short,
-    rough_horizon,
-    solve_directly,
-    sweep,
-)
+from jaxgamma.linalg.lanes import best, every, one_hot, some
+from jaxgamma.linalg.matrix import SINGULAR, Series, is_modest
 from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import discounted
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.solutions import with_names_of
-from jaxgamma.runtime.backend import stop_gradient, xp
-from jaxgamma.runtime.control import either, repeat, when
-from jaxgamma.runtime.kernels import FastKernel, Kernel
+from jaxgamma.runtime.backend import on_host, stop_gradient, xp
+from jaxgamma.runtime.control import repeat
+from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.primitive import tiled
+from jaxgamma.runtime.plan import Solver, Storage
 from jaxgamma.solvers.arguments import check_initial, check_limits, check_number
 from jaxgamma.solvers.discounted.problem import Problem, Task, nudge, step_limit, task_of
+from jaxgamma.solvers.discounted.second_look import optimise_closely
 from jaxgamma.solvers.discounted.solve import masked_backup
-from jaxgamma.solvers.discounted.ties import best_policy
-from jaxgamma.solvers.discounted.warm_start import warm_start
+from jaxgamma.solvers.discounted.warm_start import extrapolated, warm_start
 from jaxgamma.solvers.results import (
     OPTIMUM,
-    RETRY_SOLUTION,
     Optimum,
     Solution,
     Status,
     finish,
     is_unsettled,
+    or_unfinished,
     status_for,
 )
 
@@ -61,6 +52,9 @@ def solve_soft(
     earns. Its net cost for each step must exceed about 16 machine epsilons times the utility,
     because rounding hides a smaller one. Unless the status is `OK`, every number is NaN.
 
+    Under `jit`, `vmap` or `grad`, the status is `NOT_CONVERGED` if the utility might creep upward
+    by less than its rounding. A plain call decides that too.
+
     Args:
         mdp: The model.
         temperature: τ > 0, as one number or as a batch of them. In continuous time, the
@@ -78,17 +72,20 @@ def solve_soft(
     initial = check_initial(mdp, initial)
     temperature = check_number(mdp, temperature, "temperature")
     limits = check_limits(mdp, tolerance, max_steps)
-    found = run(_solve_soft, mdp, temperature, initial, *limits, retry=RETRY_SOLUTION, shares=True)
+    found = run(
+        _solve_soft, mdp, temperature, initial, *limits, is_unsettled=is_unsettled, shares=True
+    )
     return with_names_of(mdp, found)
 
 
 def _solve_soft(
     mdp: MDP, tau: Array, initial: Array | None, tolerance: Array, max_steps: Array
 ) -> Solution:
-    found = tiled(_SOLVE, mdp.reward, mdp, tau, initial, tolerance, max_steps)
+    given = task_of(mdp), mdp.terminal, tau, initial, tolerance, max_steps
+    found, factors = keeping_factors(_SOLVE, mdp.reward, *given)
     ok = found.status == Status.OK
     inputs, tau = (mdp, tau), xp.where(ok, tau, 1)
-    utility = fixed_point(_backup, (mdp, tau, found.status), found.utility)
+    utility = fixed_point(_backup, (mdp, tau, found.status), found.utility, factors)
     q = with_derivatives_of(masked_backup, (mdp, utility, found.status), found.q)
     policy = soften(xp.where(ok, q, 0), tau, mdp.terminal)[1]
     utility, q, policy = (nan_where(~ok, x, inputs) for x in (utility, q, policy))
@@ -103,206 +100,196 @@ def _backup(params: tuple[MDP, Array, Array], utility: Array) -> tuple[Array, Fo
     return value, Followed(discounted(mdp), xp.where(ok, policy, 0))
 
 
-# Utility can creep upward for ever with a tiny residual, but only as the horizon keeps growing.
-_SETTLED = 1.05
-_STEADY = 8  # In eps. A smaller residual is rounding.
-_MOST_QUIET_STEPS = 4
-
-
 def soften(
     q: Float[Array, "S A *B"], tau: Array, terminal: Bool[Array, "S *B"]
 ) -> tuple[Float[Array, "S *B"], Float[Array, "S A *B"], Float[Array, "S *B"]]:
     """The soft maximum, its policy, and what that policy earns by entropy."""
-    top = stop_gradient(q.max(1))
+    top = stop_gradient(best(q)[0])
     possible = q > -xp.inf
     logits = xp.where(possible, q - top[:, None], 0) / tau
     weights = xp.where(possible, xp.exp(logits), 0)
-    total = weights.sum(1)
-    policy, above = weights / total[:, None], xp.where(terminal, 0, tau * xp.log(total))
+    summed = weights.sum(1)
+    policy, above = weights / summed[:, None], xp.where(terminal, 0, tau * xp.log(summed))
     return top + above, policy, above - tau * xp.where(policy > 0, policy * logits, 0).sum(1)
 
 
-def _is_polished(residual: Float[Array, "S *B"], tau: Array, quiet: Array) -> Bool[Array, "*B"]:
-    """Whether to stop, after `quiet` steps from residuals that rounding could explain.
+class _Soft(NamedTuple):
+    """The problem of soft control."""
 
-    With a long horizon, such a residual may still be real, and large enough to change the policy.
-    A step of Newton's method squares it, in units of τ.
-    """
-    is_tiny = every(xp.abs(residual) <= xp.finfo(tau.dtype).eps ** 0.5 * tau)
-    return quiet >= xp.where(is_tiny, 1, _MOST_QUIET_STEPS)
+    problem: Problem
+    terminal: Bool[Array, "S *B"]
+    tau: Float[Array, "*B"]
+    max_steps: Int[Array, "*B"]
+
+    def softened(self, utility: Float[Array, "S *B"]) -> tuple[Array, Array, Array]:
+        return soften(self.problem.backup(utility), self.tau, self.terminal)
 
 
 class _State(NamedTuple):
+    policy: Float[Array, "S A *B"]
+    """The next to evaluate. A state with no action stops."""
+    entropy: Float[Array, "S *B"]
+    is_improved: Bool[Array, "*B"]
+    """Whether it improves on a policy that is known to converge."""
     series: Series
-    status: Int[Array, " B"]
-    steps: Int[Array, " B"]
-    quiet: Int[Array, " B"]
+    status: Int[Array, "*B"]
+    steps: Int[Array, "*B"]
+    quiet: Int[Array, "*B"]
+    """The number of steps in a row whose residual was rounding."""
 
 
-def solve_softly(
+_SETTLED = 1.05  # Utility can creep upward with a tiny residual, but only as the horizon grows.
+_MOST_QUIET_STEPS = 5
+
+
+def _newton(soft: _Soft, guess: Series, is_improved: Array, bonus: float = 0.0) -> _State:
+    """Newton's method, which here is policy iteration. From a convergent policy, utility rises.
+
+    Where the first policy diverges, states stop and look for a way not to, as in `iteration.py`.
+    Each reward is raised by `bonus` times the size of that reward and of the utility.
+    """
+    problem, terminal, tau, max_steps = soft
+    reward, eta = xp.where(problem.reward > -xp.inf, problem.reward, 0), problem.rounding
+
+    def running(state: _State) -> Array:
+        return problem.valid & (state.status < 0) & (state.steps < max_steps)
+
+    def step(old: _State) -> _State:
+        stops = old.policy.sum(1) == 0
+        searching = some(stops)
+        paid, sizes = ((old.policy * x).sum(1) + old.entropy for x in (reward, xp.abs(reward)))
+        paid += bonus * (sizes + tau + xp.abs(old.series.total)) if bonus else 0
+        paid = xp.where(searching, -stops.astype(paid.dtype), paid)
+        sizes = xp.where(searching, stops, sizes + tau)
+        new = problem.matrix.under(old.policy).series(paid, sizes, old.series, running(old))
+        q = problem.paying(xp.where(searching, 0, problem.reward)).backup(new.total)
+        value, policy, entropy = soften(q, tau, terminal)
+        residual, diverges = value - new.total, some(new.failed)
+        is_steady = every(residual <= 8 * eta * new.size) & ~new.is_rough & ~searching
+        quiet = xp.where(is_steady, old.quiet + 1, 0)
+        is_done = is_steady & (
+            _is_polished(old, new, policy, residual / tau, quiet) | (old.steps + 1 >= max_steps)
+        )
+
+        top, action = best(q)
+        switches = top > new.total + 2 * eta * new.size
+        is_hopeless = searching & ~some(switches) & ~new.is_rough
+        searched = xp.where(switches[:, None], one_hot(action, q.shape[1]), old.policy)
+        policy = xp.where(
+            diverges, old.policy * ~new.failed[:, None], xp.where(searching, searched, policy)
+        )
+        entropy = xp.where(
+            diverges | searching, old.entropy * ~(new.failed | switches & ~diverges), entropy
+        )
+
+        failure = xp.where(old.is_improved, status_for(new.cause, Status.UNBOUNDED), -1)
+        verdict = xp.where(is_done, Status.OK, xp.where(is_hopeless, Status.DIVERGENT, -1))
+        status = xp.where(diverges, failure, verdict).astype(xp.int32)
+        is_improved = ~(diverges | searching | new.is_rough)
+        new = new if old.series.factors else new._replace(factors=None)
+        return _State(policy, entropy, is_improved, new, status, old.steps + 1, quiet)
+
+    none = xp.zeros_like(guess.cause)
+    first = _State(*soft.softened(guess.total)[1:], is_improved, guess, none - 1, none, none)
+    found = repeat(running, step, first, like=soft)
+    return found._replace(status=or_unfinished(found.status, problem.valid))
+
+
+def _is_polished(old: _State, new: Series, policy: Array, residual: Array, quiet: Array) -> Array:
+    """Whether to stop at a residual, in units of τ, that rounding could explain.
+
+    With a long horizon, such a residual may still be real, and large enough to change the policy. A
+    step of Newton's method squares it. So steps go on, unless the policy has stopped changing.
+    """
+    eps = xp.finfo(residual.dtype).eps
+    is_settled = every(new.spread <= _SETTLED * old.series.spread)
+    is_still = (xp.abs(policy - old.policy) <= eps ** (2 / 3)).all((0, 1))
+    is_still &= is_settled | every(eps**0.5 * new.spread < new.size)
+    enough = xp.where(every(xp.abs(residual) <= eps**0.5), 2, _MOST_QUIET_STEPS)
+    return is_still | is_settled & (quiet >= enough)
+
+
+def _kernel(
     task: Task,
-    terminal: Bool[Array, "S B"],
+    terminal: Array,
     tau: Array,
     initial: Array | None,
     tolerance: Array,
     max_steps: Array,
-) -> Optimum:
-    """The general kernel, which has lanes."""
+) -> tuple[Optimum, Factors | None]:
     problem = Problem.from_task(task)
-    problem = problem._replace(valid=problem.valid & (tau > 0) & (tau < xp.inf))
     eta = problem.rounding + (task.reward.shape[1] + 2) * xp.finfo(tau.dtype).eps
-    reward = xp.where(task.reward > -xp.inf, task.reward, 0)
-    start = warm_start(task.matrix, task.reward, initial)
-    hard = best_policy(problem, start, step_limit(len(reward)), ~task.contracting)
-
-    # Newton's method here is policy iteration. From a policy that converges, utility only rises.
-    def newton(series: Series, needed: Array, bonus: float) -> _State:
-        """Iterate in the lanes where it is `needed`, with the rewards raised by `bonus`.
-
-        The bonus is relative to the size of a step's reward and of the utility.
-        """
-
-        def running(state: _State) -> Array:
-            unsettled = (state.status == Status.NOT_CONVERGED) & ~some(state.series.failed)
-            return needed & unsettled & (state.steps < max_steps)
-
-        def step(state: _State) -> _State:
-            old = state.series
-            value, policy, entropy = soften(problem.backup(old.total), tau, terminal)
-            sizes = (policy * xp.abs(reward)).sum(1) + entropy + tau
-            paid = (policy * reward).sum(1) + entropy + bonus * (sizes + xp.abs(old.total))
-            new = task.matrix.mix(policy).series(paid, sizes, old)
-            steady = value - old.total <= 8 * eta * new.size
-            steady &= new.spread <= _SETTLED * old.spread
-            quiet = xp.where(every(steady), state.quiet + 1, 0)
-            is_last = (quiet > 0) & (state.steps + 1 >= max_steps)
-            is_done = is_last | _is_polished(value - old.total, tau, quiet)
-            status = xp.where(
-                some(new.failed),
-                status_for(new.cause, Status.UNBOUNDED),
-                xp.where(is_done, Status.OK, Status.NOT_CONVERGED),
-            )
-            after = _State(new, status.astype(xp.int32), state.steps + 1, quiet)
-            return either(running(state), after, state)
-
-        status = xp.full_like(hard.status, Status.NOT_CONVERGED)
-        return repeat(running, step, _State(series, status, 0 * hard.steps, 0 * hard.steps))
-
-    begun = hard.status == Status.OK
-    series, status, steps, _ = newton(hard.series, begun, bonus=0.0)
-    status = xp.where(begun, status, hard.status)
-    q = problem.backup(series.total)
-    bound = _error_bound(problem, series[:3], q, tau, terminal, eta)
-
-    # An unbounded utility can rise so slowly that rounding stops it. That looks like convergence,
-    # but has no error bound. In that case we go on with rewards that are higher by a little more
-    # than rounding, and see whether the iteration diverges. Setting the spread to 0 keeps the
-    # first of these steps from counting as steady.
-    doubtful = begun & ~task.contracting & ~some(series.failed) & (bound == xp.inf)
-    restart = series._replace(spread=xp.zeros_like(series.spread))
-    pushed = newton(restart, doubtful, bonus=SINGULAR * float(xp.finfo(tau.dtype).eps))
-    status = xp.where(pushed.status == Status.UNBOUNDED, pushed.status, status)
-    return finish(
-        Optimum(series.total, q, hard.policy, status, bound, steps), task.contracting, tolerance
+    valid = problem.valid & (tau > 0) & (tau < xp.inf)
+    soft = _Soft(problem._replace(rounding=eta, valid=valid), terminal, tau, max_steps)
+    if on_host():
+        found, bound = _with_a_second_look(soft, task, initial)
+    else:
+        found = _newton(soft, _first_guess(soft, initial), xp.zeros_like(valid))
+        bound = _error_bound(soft, found.series)
+        # An unbounded utility can rise so slowly that rounding stops it. That looks like
+        # convergence, but has no error bound.
+        may_creep = (found.status == Status.OK) & ~task.contracting & (bound == xp.inf)
+        found = found._replace(status=xp.where(may_creep, Status.NOT_CONVERGED, found.status))
+    utility, factors = found.series.total, found.series.factors
+    no_actions = xp.zeros_like(utility, xp.int32)
+    optimum = Optimum(
+        utility, problem.backup(utility), no_actions, found.status, bound, found.steps
     )
+    optimum = finish(optimum, task.contracting, tolerance)
+    if factors is None:
+        return optimum, None
+    failed = optimum.status != Status.OK
+    return optimum, Factors(xp.where(failed, 0, factors.entries), failed | factors.is_inverse)
 
 
-def _error_bound(
-    problem: Problem, series: Sequence[Array], q: Array, tau: Array, terminal: Array, eta: Array
-) -> Array:
+def _first_guess(soft: _Soft, initial: Array | None) -> Series:
+    """Nothing in it is trusted."""
+    matrix, zeros = soft.problem.matrix, xp.zeros_like(soft.problem.reward[:, 0])
+    if initial is not None and xp.issubdtype(initial.dtype, xp.floating):
+        utility = xp.where(is_modest(initial), initial, 0)
+    elif matrix.storage == Storage.DENSE and not matrix.plan.sweeps:
+        utility = extrapolated(lambda u: soft.softened(u)[0], zeros, matrix.plan)
+    else:
+        utility = zeros
+    guess = Series.guessed(utility, matrix.plan)
+    if matrix.storage != Storage.DENSE or matrix.plan.solver is not Solver.LAPACK:
+        return guess
+    return guess._replace(factors=Factors(xp.zeros((len(zeros),) * 2, zeros.dtype), xp.bool(True)))
+
+
+def _with_a_second_look(soft: _Soft, task: Task, initial: Array | None) -> tuple[_State, Array]:
+    """On the host, the hard optimum is the start, and a utility that creeps upward is found."""
+    problem, start = soft.problem, warm_start(task.matrix, task.reward, initial)
+    hard = optimise_closely(problem, start, step_limit(len(task.reward)), ~task.contracting).found
+    begun = soft._replace(problem=problem._replace(valid=hard.status == Status.OK))
+    factors = _first_guess(soft, xp.zeros_like(hard.series.total)).factors
+    found = _newton(begun, hard.series._replace(factors=factors), xp.bool(True))
+    if hard.status != Status.OK:
+        return found._replace(status=hard.status), xp.full_like(soft.tau, xp.inf)
+    bound = _error_bound(soft, found.series)
+    if bound == xp.inf and not (task.contracting or found.series.failed.any()):
+        # Go on with rewards that are higher by a little more than rounding, and see whether that
+        # diverges. Setting the spread to 0 keeps the first of these steps from counting as settled.
+        restart = found.series._replace(spread=xp.zeros_like(found.series.spread))
+        pushed = _newton(soft, restart, xp.bool(True), SINGULAR * float(xp.finfo(bound.dtype).eps))
+        found = pushed if pushed.status == Status.UNBOUNDED else found
+    return found, bound
+
+
+def _error_bound(soft: _Soft, series: Series) -> Float[Array, "*B"]:
     """As in `bounds`: the backup must lower û + w, and the policy's own must raise û − w."""
-    utility, size, spread = series
-    value, policy, entropy = soften(q, tau, terminal)
-    width = (4 * eta + 2 * largest(xp.abs(value - utility) / size)) * spread
+    (utility, size, spread, *_), (problem, terminal, tau, _) = series, soft
+    (value, policy, entropy), eta = soft.softened(utility), problem.rounding
+    width = (4 * eta + 2 * (xp.abs(value - utility) / size).max(0)) * spread
 
-    def proves(sign: int) -> Array:
+    def holds(sign: int) -> Array:
         shifted = utility + sign * width
         q = problem.backup(nudge(shifted, sign * eta), sign * eta)
         own = xp.where(policy > 0, policy * q, 0).sum(1) + entropy
         value = soften(q, tau, terminal)[0] if sign > 0 else own
-        return every(sign * (nudge(value, sign * eta) - shifted) + eta * tau <= 0)
+        return sign * (nudge(value, sign * eta) - shifted) + eta * tau <= 0
 
-    return xp.where(proves(1) & proves(-1), 2 * largest(width + eta * xp.abs(utility)), xp.inf)
-
-
-class _Newton(NamedTuple):
-    utility: Float[Array, "S *B"]
-    size: Float[Array, "S *B"]
-    horizon: Float[Array, "S *B"]
-    is_steady: Bool[Array, "*B"]
-    running: Bool[Array, "*B"]
-    steps: Int[Array, "*B"]
-    quiet: Int[Array, "*B"]
+    return xp.where(every(holds(1) & holds(-1)), 2 * (width + eta * xp.abs(utility)).max(0), xp.inf)
 
 
-def solve_softly_quickly(
-    task: Task, terminal: Array, tau: Array, _: Array | None, tolerance: Array, max_steps: Array
-) -> Optimum:
-    """The fast kernel: Newton's method from u = 0, which gives up if any policy diverges."""
-    (n_states, n_actions), zeros = task.reward.shape[:2], xp.zeros_like(task.reward[:, 0])
-    eta = (n_states + n_actions + 4) * xp.finfo(tau.dtype).eps + zeros[0]
-    valid = every((task.reward < xp.inf).all(1)) & (tau > 0) & (tau < xp.inf)
-    problem = Problem(task.matrix, task.reward, eta, valid)
-    reward = xp.where(task.reward > -xp.inf, task.reward, 0)
-    matrix: Any = task.matrix
-
-    def rough_step(old: _Newton) -> _Newton:
-        """It solves for the change in utility, by sweeps."""
-        value, policy, entropy = soften(problem.backup(old.utility), tau, terminal)
-        size = xp.abs(value) + (policy * xp.abs(reward)).sum(1) + entropy + tau
-        is_steady = every(xp.abs(value - old.utility) <= _STEADY * xp.finfo(tau.dtype).eps * size)
-        running = old.running & ~is_steady
-        change, mixed = matrix.method.branch(
-            running.any(), lambda: sweep(matrix.mix(policy), value - old.utility), (zeros, running)
-        )
-        utility = old.utility + xp.where(running, change, 0)
-        running &= mixed & (old.steps < MOST_ROUNDS)
-        return _Newton(utility, size, zeros, is_steady, running, old.steps + old.running, old.quiet)
-
-    def step(old: _Newton) -> _Newton:
-        value, policy, entropy = soften(problem.backup(old.utility), tau, terminal)
-        paid, sizes = ((policy * x).sum(1) + entropy for x in (reward, xp.abs(reward)))
-        (utility, size), horizon = solve_directly(
-            matrix.mix(policy), old.running, paid, sizes + tau
-        )
-        sound = every(is_short(horizon) & is_modest(size))
-        small = (xp.abs(value - old.utility) <= 8 * eta * size) & (
-            horizon <= _SETTLED * old.horizon
-        )
-        quiet = xp.where(sound & every(small), old.quiet + 1, 0)
-        is_steady = _is_polished(value - old.utility, tau, quiet)
-        running = sound & ~is_steady & (old.steps < MOST_ROUNDS)
-        new = _Newton(utility, size, horizon, is_steady, running, old.steps + 1, quiet)
-        return either(old.running, new, old)
-
-    none = xp.zeros_like(valid, xp.int32)
-    first = _Newton(zeros, zeros, zeros, valid & False, valid, none, none)
-
-    def directly(wanted: Array) -> _Newton:
-        return repeat(lambda state: state.running, step, first._replace(running=wanted))
-
-    if not matrix.method.sweeps(n_states):
-        found = directly(valid)
-    else:
-        found = repeat(lambda state: state.running, rough_step, first)
-        policy = soften(problem.backup(found.utility), tau, terminal)[1]
-        horizon = rough_horizon(matrix.mix(policy), found.is_steady, zeros)
-        is_steady = found.is_steady & every(is_short(horizon) & is_modest(found.size))
-        found = found._replace(horizon=horizon, is_steady=is_steady)
-        if matrix.method.solves_directly(n_states):
-            found = when(valid & ~is_steady, lambda: directly(valid & ~is_steady), found)
-    q, spread = problem.backup(found.utility), largest(found.size) * found.horizon
-    bound = _error_bound(problem, (found.utility, found.size, spread), q, tau, terminal, eta)
-    ok = found.is_steady & has_no_negative_entry(task.matrix, zeros) & (max_steps > MOST_ROUNDS)
-    ok &= (bound < xp.inf) & (2 * bound <= tolerance)
-    status = xp.where(ok, Status.OK, Status.NOT_CONVERGED).astype(xp.int32)
-    return Optimum(found.utility, q, xp.zeros_like(zeros, xp.int32), status, bound, found.steps)
-
-
-_SOLVE = Kernel(
-    solve_softly,
-    OPTIMUM,
-    lambda method, mdp, *rest: (task_of(method, mdp), mdp.terminal, *rest),
-    fast=FastKernel(solve_softly_quickly, is_unsettled, suits_one_model=True),
-    shared=FastKernel(solve_softly_quickly, is_unsettled),
-)
+_SOLVE = Kernel(_kernel, OPTIMUM, shares=True)

@@ -33,8 +33,8 @@ from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import is_concrete, to_host
+from jaxgamma.runtime.plan import Place
 from jaxgamma.runtime.primitive import tiled
-from jaxgamma.runtime.routes import Needs
 from jaxgamma.solvers.arguments import check_duration, check_start, masked_duration, masked_start
 from jaxgamma.solvers.communication import classes_of
 
@@ -61,7 +61,7 @@ def stationary(
     [0.75 0.25]
     """
     policy, start = check_policy(mdp, policy), None if start is None else check_start(mdp, start)
-    needs = Needs.NOTHING if count_with_copies(mdp) <= FEW_STATES else Needs.NUMPY
+    needs = None if count_with_copies(mdp) <= FEW_STATES else Place.NUMPY
     found = run(_stationary, mdp, policy, start, check_duration(mdp, duration), needs=needs)
     if start is None and found.ndim == 1 and is_concrete(found) and np.isnan(np.asarray(found)[0]):
         _warn_of_several_classes(mdp, policy.value)
@@ -69,7 +69,7 @@ def stationary(
 
 
 def _warn_of_several_classes(mdp: MDP, policy: Any) -> None:
-    label, closed, _ = to_host(run(classes_of, mdp, policy, needs=Needs.NUMPY))
+    label, closed, _ = to_host(run(classes_of, mdp, policy, needs=Place.NUMPY))
     if (count := len(np.unique(label[closed]))) > 1:
         warnings.warn(
             f"This chain has {count} closed classes, so its long run depends on where it starts. "

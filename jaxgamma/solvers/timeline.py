@@ -25,7 +25,7 @@ from jaxgamma.runtime.control import scan
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import stand_in_for
 from jaxgamma.runtime.placement import untransformed, viewed
-from jaxgamma.runtime.routes import Needs
+from jaxgamma.runtime.plan import Place
 
 Model = MDP | Callable[[Any], MDP]
 
@@ -43,7 +43,7 @@ class Recursion(NamedTuple):
     """How many numbers the results of one step hold."""
     backward: bool = False
     has_policy: bool = True
-    needs: Needs = Needs.NOTHING
+    needs: Place | None = None
 
 
 def first_model(model: Model) -> MDP:
@@ -73,7 +73,7 @@ def unfold(
         one = with_options(
             _planned if is_planned else _unchanging, recursion=recursion, steps=steps
         )
-        needs = recursion.needs if steps else Needs.JAX  # NumPy could not tell the shapes.
+        needs = recursion.needs if steps else Place.TRACED  # NumPy could not tell the shapes.
         return run(
             one,
             first,

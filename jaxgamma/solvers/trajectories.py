@@ -25,8 +25,8 @@ from jaxgamma.model.solutions import is_plan
 from jaxgamma.model.transitions.form import cumulative
 from jaxgamma.model.validation import non_negative, sums_to_one
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.plan import Place
 from jaxgamma.runtime.random_numbers import require_one_key
-from jaxgamma.runtime.routes import Needs
 from jaxgamma.solvers.arguments import check_start, require_states
 from jaxgamma.solvers.simulation import (
     keys_for,
@@ -250,5 +250,5 @@ def _states_and_actions(*args: Any) -> tuple[Array, Array]:
     return _trajectory(*args)[:2]
 
 
-_ROLLOUT = Recursion(_at_the_start, _walking, _trajectory, lambda _: 8, needs=Needs.JAX)
+_ROLLOUT = Recursion(_at_the_start, _walking, _trajectory, lambda _: 8, needs=Place.TRACED)
 _SIMULATION = _ROLLOUT._replace(finish=_states_and_actions)

@@ -170,7 +170,7 @@ def test_archives_written_by_hand(tmp_path):
         ({}, "no array named discount"),
         ({"discount": 0.5, "format_version": 2}, "format version 2, but no"),
         ({"discount": 0.5, "format_version": 3}, "format version 3, but no array duration"),
-        ({"discount": 0.5, "format_version": 5}, "format version 5.*Upgrade"),
+        ({"discount": 0.5, "format_version": 6}, "format version 6.*Upgrade"),
         ({"discount": np.array(None)}, "pickle"),
     ]:
         np.savez(path, **arrays, **extra)

@@ -91,7 +91,7 @@ def test_a_state_with_a_column_but_no_row_is_terminal():
         assert shop.terminal.tolist() == [False, False, True]
         assert jg.distribution(shop, None, "door", 2)[2, 2] == pytest.approx(0.7)
         assert_allclose(jg.evaluate(shop), [1 + 0.75 / 0.6, 1 / 0.6, 0])
-    with pytest.raises(ValueError, match="reward is not 0 in the state 'till', which is terminal"):
+    with pytest.raises(ValueError, match=r"state='till'.* is 5, but the state is terminal"):
         jg.markov_chain(frame, pd.Series({"door": 0, "shelf": 0, "till": 5}))
 
 

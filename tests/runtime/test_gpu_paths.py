@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import jaxgamma as jg
 from jaxgamma.runtime import chunks, machine
-from jaxgamma.runtime.routes import force_route
+from jaxgamma.runtime.plan import force_route
 
 RNG = np.random.default_rng(0)
 ARRAYS = RNG.dirichlet(np.ones(3), (150, 3, 2)), RNG.normal(size=(150, 3, 2))
@@ -31,7 +31,7 @@ def sharded(kind):
     ],
 )
 def test_results_are_placed_as_the_input_was(place, platform, monkeypatch):
-    monkeypatch.setattr("jaxgamma.runtime.method._GPU_TILE_ENTRIES", 2**9)  # Several chunks.
+    monkeypatch.setattr("jaxgamma.runtime.plan._GPU_TILE_ENTRIES", 2**9)  # Several chunks.
     models = jax.device_put(jg.MDP(*ARRAYS, 0.9), place())
     with force_route(platform=platform):
         found = jg.q_values(models, UTILITY)
@@ -47,7 +47,7 @@ def test_a_short_batch_is_padded_little_and_long_results_narrow_a_chunk(monkeypa
 
     lengths, models = [], jax.device_put(jg.MDP(*ARRAYS, 0.9), jax.devices()[0])
     monkeypatch.setattr(chunks, "_run_chunk", record)
-    monkeypatch.setattr("jaxgamma.runtime.method._GPU_TILE_ENTRIES", 2**18)
+    monkeypatch.setattr("jaxgamma.runtime.plan._GPU_TILE_ENTRIES", 2**18)
     for count, steps in (17, 10), (150, 10), (150, 4000):
         with force_route(platform="gpu"), pytest.raises(InterruptedError):
             jg.solve_finite(models[:count], steps)

@@ -14,8 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgamma as jg
 from jaxgamma.runtime import threads
-from jaxgamma.runtime.routes import Call, Needs, Place, Route, choose_route
-from jaxgamma.runtime.storage import Storage
+from jaxgamma.runtime.plan import Call, Place, Solver, Storage, make_plan
 from tests import forms
 from tests.routes import ROUTES
 
@@ -49,22 +48,25 @@ def two_wells(n_states, n_actions=1):
 
 
 @pytest.mark.parametrize(
-    ("call", "route"),
+    ("call", "place", "solver"),
     [
-        (Call(16, 256, has_fast_kernel=True), Route(Place.NUMPY)),
-        (Call(17, 256, has_fast_kernel=True), Route(Place.CHUNKS, True)),
-        (Call(17, 256), Route(Place.CHUNKS)),
-        (Call(1, 2**22, platform="gpu"), Route(Place.NUMPY)),
-        (Call(1, 3000, platform="gpu", storage=Storage.SPARSE), Route(Place.NUMPY)),
-        (Call(1, 10**7, False, "gpu", Storage.SPARSE, is_wide=True), Route(Place.TRACED)),
-        (Call(1, 3000, True, "gpu", Storage.SPARSE), Route(Place.CALLBACK)),
-        (Call(1, 3000, True, "gpu", Storage.SPARSE, can_call_back=False), Route(Place.TRACED)),
-        (Call(10**4, 256, True, has_fast_kernel=True), Route(Place.TRACED, True)),
-        (Call(99, 256, needs=Needs.NUMPY), Route(Place.NUMPY)),
+        (Call(16, 8, 256), Place.NUMPY, None),
+        (Call(17, 8, 256), Place.CHUNKS, Solver.LANES),
+        (Call(17, 15, 900), Place.CHUNKS, Solver.ROWS),
+        (Call(17, 49, 9604), Place.CHUNKS, Solver.SWEEPS),
+        (Call(17, 15, 900, is_shared=True), Place.CHUNKS, Solver.SHARED),
+        (Call(17, 9, 324, "gpu"), Place.CHUNKS, Solver.LAPACK),
+        (Call(1, 8, 256, is_traced=True), Place.TRACED, Solver.LAPACK),
+        (Call(1, 1024, 2**22, "gpu"), Place.NUMPY, None),
+        (Call(1, 1000, 3000, "gpu", Storage.SPARSE), Place.NUMPY, None),
+        (Call(1, 1000, 3000, "gpu", Storage.FUNCTION), Place.TRACED, None),
+        (Call(1, 1000, 3000, "gpu", Storage.SPARSE, is_traced=True), Place.CALLBACK, None),
+        (Call(99, 8, 256, needs=Place.NUMPY), Place.NUMPY, None),
     ],
 )
-def test_the_choice_of_route(call, route):
-    assert choose_route(call) == route
+def test_the_plan_of_a_call(call, place, solver):
+    plan = make_plan(call)
+    assert (plan.place, solver and plan.solver) == (place, solver)
 
 
 @pytest.mark.exhaustive

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgamma as jg
-from jaxgamma.runtime.routes import force_route
+from jaxgamma.runtime.plan import force_route
 from jaxgamma.verification.run.plan import Job, by_name, plan
 from tests.solvers.test_transformations import SOLVERS
 

@@ -17,11 +17,11 @@ from tests.routes import ROUTES
 
 COUNT = 200
 ARRAYS = oracle.degenerate(0, COUNT)
-# From 17 states the fast kernels have no lanes, and from 49 the general ones call LAPACK.
-QUICK = [("numpy", 4), ("plain", 4), ("jit, fast", 4), ("plain", 53)]
+# A tile has lanes up to 14 states, is eliminated along its rows up to 48, and is swept above that.
+QUICK = [("numpy", 4), ("plain", 4), ("jit", 4), ("jit, one by one", 4), ("plain", 53)]
 SLOW = [("parallel", 4), ("gpu, jit", 4), ("plain", 26)]
 OTHERS = [(route, 4) for route in ROUTES if (route, 4) not in QUICK + SLOW]
-OTHERS += [("numpy", 53), ("jit, fast", 20), ("gpu, plain", 20)]
+OTHERS += [("numpy", 53), ("jit", 20), ("gpu, plain", 20)]
 EVERYWHERE = pytest.mark.parametrize(
     ("route", "size", "dtype"),
     [
@@ -37,7 +37,7 @@ SOME_ROUTES = pytest.mark.parametrize(
     [
         "numpy",
         "plain",
-        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("jit, fast", "gpu, plain")),
+        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("jit", "gpu, plain")),
     ],
 )
 
@@ -133,10 +133,7 @@ def test_certify_gives_evidence_either_way(route, size, dtype):
 @pytest.mark.parametrize(
     ("route", "size", "dtype"),
     [("numpy", 4, np.float64), ("plain", 4, np.float64), ("plain", 4, np.float32)]
-    + [
-        pytest.param(*x, np.float64, marks=pytest.mark.slow)
-        for x in (("jit, fast", 4), ("plain", 53))
-    ],
+    + [pytest.param(*x, np.float64, marks=pytest.mark.slow) for x in (("jit", 4), ("plain", 53))],
 )
 def test_spectral_radius(route, size, dtype):
     mdp = build(size, dtype)

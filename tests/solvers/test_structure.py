@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxgamma as jg
 from benchmarks import families
 from jaxgamma.linalg import sparse, sparse_lu
-from jaxgamma.runtime.routes import force_route
+from jaxgamma.runtime.plan import force_route
 from tests import oracle
 from tests.forms import FORMS, dense, ragged
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 from numpy.testing import assert_allclose
 
 import jaxgamma as jg
-from jaxgamma.runtime.routes import force_route
+from jaxgamma.runtime.plan import force_route
 
 POLICY = np.array([[0.25, 0.75], [1, 0], [0.5, 0.5]])
 
@@ -180,7 +180,7 @@ def test_the_gpu_kernels_lower_for_cuda_and_are_right(n_states):
         found = lowered.compile()(mdp)
     # On a GPU, larger models are factorised together.
     factorised = "".join(re.findall(r"getrf.*", lowered.as_text()))
-    assert ("tensor<3x1x40x40xf64>" in factorised) == (n_states == 40)
+    assert ("tensor<3x40x40xf64>" in factorised) == (n_states == 40)
     assert found.status.tolist() == [jg.Status.OK, jg.Status.DIVERGENT, jg.Status.OK]
     q = mdp.reward[0] + mdp.discount[0] * (np.array(mdp.transition[0]) @ found.utility[0])
     assert_allclose(q.max(-1), found.utility[0], atol=1e-12)

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import jaxgamma as jg
-from jaxgamma.linalg import sweeps
+from jaxgamma.linalg import direct
 from jaxgamma.verification.claims.public_calls import check_public_calls
 
 
@@ -31,8 +31,8 @@ def test_an_error_of_1e_9_in_a_public_function_is_caught(monkeypatch, name, way)
 
 @pytest.mark.slow
 def test_an_error_in_the_tuned_kernels_is_caught(monkeypatch):
-    right = sweeps.solve_small
-    monkeypatch.setattr(sweeps, "solve_small", lambda *x: [y * (1 + 1e-9) for y in right(*x)])
+    right = direct.solve_small
+    monkeypatch.setattr(direct, "solve_small", lambda *x: [y * (1 + 1e-9) for y in right(*x)])
     jax.clear_caches()
     found = failures()
     jax.clear_caches()

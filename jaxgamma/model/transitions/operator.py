@@ -19,7 +19,8 @@ from jaxgamma.model.transitions.successors import Padded
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.placement import cast, snapshot, untransformed
-from jaxgamma.runtime.storage import Storage, Stored
+from jaxgamma.runtime.plan import Storage
+from jaxgamma.runtime.storage import Stored
 from jaxgamma.runtime.user_functions import freeze
 
 

@@ -19,7 +19,8 @@ from jaxgamma.model.transitions.form import ByEntry, Listed, Sampler, in_range
 from jaxgamma.runtime.backend import host, on_host, xp
 from jaxgamma.runtime.machine import aligned_empty
 from jaxgamma.runtime.placement import broadcast, cast, is_cheap_to_read
-from jaxgamma.runtime.storage import Storage, Stored
+from jaxgamma.runtime.plan import Storage
+from jaxgamma.runtime.storage import Stored
 from jaxgamma.runtime.threads import in_blocks
 
 

@@ -12,12 +12,13 @@ from jaxtyping import Array
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.lanes import choose
 from jaxgamma.linalg.matrix import Matrix
-from jaxgamma.linalg.sparse import Sparse, compress, is_small
+from jaxgamma.linalg.sparse import Sparse, Wide, compress, is_small
 from jaxgamma.model.arrays import view_as_array
 from jaxgamma.model.transitions.form import Listed, in_range
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.placement import broadcast, cast
-from jaxgamma.runtime.storage import Storage, Stored
+from jaxgamma.runtime.plan import Storage
+from jaxgamma.runtime.storage import Stored
 
 
 @jax.tree_util.register_dataclass
@@ -44,10 +45,13 @@ class Successors(Stored):
         n_states, n_actions, _ = np.shape(self.index)[-3:]
         return Storage.DENSE if is_small(n_states, n_states * n_actions) else Storage.SPARSE
 
-    def is_wide(self) -> bool:
+    def for_a_gpu(self) -> "Successors":
+        if self.storage == Storage.DENSE:
+            return self
         index, ones = np.asarray(self.index), np.ones(self.index.shape[:2])
         starts = np.arange(0, index.size + 1, index.shape[-1])
-        return compress(np.asarray(self.probability), index, starts, ones).is_wide()
+        is_wide = compress(np.asarray(self.probability), index, starts, ones).is_wide()
+        return _WideSuccessors(self.index, self.probability) if is_wide else self
 
     def _form(self) -> "Padded":
         return Padded(self.index, self.probability)
@@ -55,9 +59,23 @@ class Successors(Stored):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
+class _WideSuccessors(Successors):
+    """Their matrix is `Wide`, so a GPU solves it itself."""
+
+    @property
+    def storage(self) -> Storage:
+        return Storage.FUNCTION
+
+    def _form(self) -> "Padded":
+        return Padded(self.index, self.probability, Wide)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Padded(Listed):
     index: Any
     probability: Any
+    kind: type[Sparse] = dataclasses.field(default=Sparse, metadata={"static": True})
 
     @property
     def transition(self) -> Successors:
@@ -99,7 +117,7 @@ class Padded(Listed):
         return Sparse(self.index, x, xp.ones_like(x[..., 0])).in_full()
 
     def matrix(self, discount: Array, available: Array, terminal: Array) -> Matrix:
-        return Sparse(self.index, *self.discounted(discount, available, terminal)).for_host()
+        return self.kind(self.index, *self.discounted(discount, available, terminal)).for_host()
 
     def layered(self, layer: Array) -> tuple[Successors, Callable[[Array], Array]]:
         index = layer * len(self.index) + self.index[None]
@@ -144,7 +162,8 @@ class Padded(Listed):
         own = xp.broadcast_to(xp.arange(shape[-3], dtype=self.index.dtype)[:, None, None], shape)
         zeros = xp.zeros(shape, self.probability.dtype)
         pairs = (self.index, own), (self.probability, zeros)
-        return type(self)(*(xp.concatenate(pair, -1) for pair in pairs))
+        joined: list[Any] = [xp.concatenate(pair, -1) for pair in pairs]
+        return type(self)(*joined)
 
     def arrays(self) -> dict[str, Array]:
         return {"transition": self.probability, "index": self.index}

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.decimals import Unsolved
 from jaxgamma.linalg.derivative import linear_solve, with_derivatives_of
-from jaxgamma.linalg.leaky import Leaky
+from jaxgamma.linalg.followed import Followed
 from jaxgamma.model.arrays import as_array
 from jaxgamma.model.batches import Batched, run
 from jaxgamma.model.dynamics import (
@@ -30,8 +30,8 @@ from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import cast
+from jaxgamma.runtime.plan import Place
 from jaxgamma.runtime.primitive import tiled
-from jaxgamma.runtime.routes import Needs
 from jaxgamma.solvers.arguments import check_by_pair, check_start, masked_start
 from jaxgamma.solvers.discounted.solve import optimum
 from jaxgamma.solvers.results import Status
@@ -100,7 +100,7 @@ def solve_constrained(mdp: MDP, start: Any, costs: Any, limits: Any) -> Constrai
             f"limits[{np.argwhere(np.isnan(limits))[0, -1]}] is NaN. For no limit, give inf."
         )
     limits = Batched.of(limits, 1, "limits")
-    return with_names_of(mdp, run(_solve_constrained, mdp, start, costs, limits, needs=Needs.NUMPY))
+    return with_names_of(mdp, run(_solve_constrained, mdp, start, costs, limits, needs=Place.NUMPY))
 
 
 class _Vertex(NamedTuple):
@@ -123,9 +123,9 @@ class _Vertex(NamedTuple):
 def _visits(mdp: MDP, policy: Array, root: Any, start: Array) -> Float[Array, " S"]:
     """The discounted visits to each state: from `start` or, for a loop, during one turn."""
     is_root, ones = xp.arange(mdp.n_states) == root, xp.ones_like(start)
-    leaky = follow_for_ever(mdp, policy).matrix
-    returning = stop_gradient(leaky.apply(ones * is_root))
-    matrix = Leaky(leaky.matrix.scale(ones, ones * ~is_root), leaky.leak + returning)
+    whole = follow_for_ever(mdp, policy).matrix.formed()
+    returning = stop_gradient(whole.apply(ones * is_root))
+    matrix = Followed(whole.rows.scale(ones, ones * ~is_root), None, whole.leak + returning)
     return linear_solve(matrix, xp.where(root < 0, start, is_root), transposed=True)
 
 

@@ -1,23 +1,20 @@
 """Whether every policy's utility exists, with evidence either way."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgamma.linalg.lanes import best, every, first_near_best, largest
-from jaxgamma.linalg.sweeps import is_short
+from jaxgamma.linalg.lanes import best, first_near_best, largest
 from jaxgamma.model.batches import run
 from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.runtime.backend import xp
-from jaxgamma.runtime.control import either, repeat
-from jaxgamma.runtime.dispatch import Retry
-from jaxgamma.runtime.kernels import FastKernel, Kernel
+from jaxgamma.runtime.control import repeat
+from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.discounted.evaluation import with_derivative
-from jaxgamma.solvers.discounted.fast import search
 from jaxgamma.solvers.discounted.iteration import iterate
-from jaxgamma.solvers.discounted.problem import Problem, Start, Task, step_limit, task_of
+from jaxgamma.solvers.discounted.problem import Problem, Task, step_limit, task_of
 from jaxgamma.solvers.discounted.ties import TIE
 from jaxgamma.solvers.discounted.warm_start import warm_start
 from jaxgamma.solvers.results import Status
@@ -52,15 +49,11 @@ def certify(mdp: MDP) -> Certificate:
     True
     """
     require_model(mdp)
-    return run(_certify, mdp, retry=Retry(after_fast=_is_not_admissible), shares=True)
-
-
-def _is_not_admissible(found: Any) -> Array:
-    return ~found.admissible
+    return run(_certify, mdp, shares=True)
 
 
 def _certify(mdp: MDP) -> Certificate:
-    admissible, weights, policy, paid = tiled(_DECIDE, mdp.reward, mdp)
+    admissible, weights, policy, paid = tiled(_DECIDE, mdp.reward, task_of(mdp))
     paying = unchecked(mdp, reward=xp.broadcast_to(paid[:, None], mdp.reward.shape))
     weights = with_derivative(paying, xp.where(paid > 0, policy, -1), weights)
     return Certificate(admissible, nan_where(~admissible, weights, mdp), policy)
@@ -74,10 +67,10 @@ _PASSES = 3
 class Decision(NamedTuple):
     """A `Certificate`, with zeros for NaN."""
 
-    admissible: Bool[Array, " B"]
-    weights: Float[Array, "S B"]
-    policy: Int[Array, "S B"]
-    paid: Float[Array, "S B"]
+    admissible: Bool[Array, "*B"]
+    weights: Float[Array, "S *B"]
+    policy: Int[Array, "S *B"]
+    paid: Float[Array, "S *B"]
     """The reward under which `weights` is the policy's utility, or zero if there is none."""
 
 
@@ -86,38 +79,33 @@ DECISION = Decision("bool", "float S", "int S", "float S")  # type: ignore[arg-t
 
 class _Pass(NamedTuple):
     evidence: Decision
-    running: Bool[Array, " B"]
-    steps: Int[Array, ""]
+    running: Bool[Array, "*B"]
+    passes: Int[Array, "*B"]
 
 
-def paying_ones(task: Task) -> Task:
-    """The task whose optimum is the longest horizon. An invalid one stays so."""
-    return task._replace(reward=xp.where(xp.isfinite(task.reward), 1, task.reward))
-
-
-def decide(task: Task) -> Decision:
-    """The general kernel, which has lanes."""
-    task, ones = paying_ones(task), xp.ones_like(task.reward[:, 0])
-    problem, first = Problem.from_task(task), warm_start(task.matrix, task.reward).policy
+def _decide(task: Task) -> Decision:
+    """The optimum under rewards of 1 is the longest horizon. An invalid task stays so."""
+    task = task._replace(reward=xp.where(xp.isfinite(task.reward), 1, task.reward))
+    problem, start = Problem.from_task(task), warm_start(task.matrix, task.reward)
+    ones, first = xp.ones_like(task.reward[:, 0]), start.policy
 
     def attempt(last: _Pass) -> _Pass:
         paid = last.evidence.weights
         posed = problem.paying(paid[:, None])._replace(valid=last.running)
-        found = iterate(posed, Start(last.evidence.policy), step_limit(len(ones)), recover=False)
+        found = iterate(
+            posed, start._replace(policy=last.evidence.policy), step_limit(len(ones)), recover=False
+        )
         weights, ok = found.series.total, found.status == Status.OK
         ahead = problem.paying(0.0).backup(weights)
         ratio = largest(best(ahead)[0] / weights)
         policy = xp.where(found.status == Status.NOT_CONVERGED, -1, found.policy)
         policy = xp.where(ok & (ratio < 1), first_near_best(paid[:, None] + ahead, TIE), policy)
-        kept = either(
-            last.running, Decision(ok & (ratio < 1), weights, policy, paid), last.evidence
-        )
-        proved = ratio * (1 + problem.rounding) < 1
-        return _Pass(kept, ok & ~proved & (last.steps + 1 < _PASSES), last.steps + 1)
+        running = ok & ~(ratio * (1 + problem.rounding) < 1) & (last.passes + 1 < _PASSES)
+        return _Pass(Decision(ok & (ratio < 1), weights, policy, paid), running, last.passes + 1)
 
     unknown = Decision(xp.zeros_like(problem.valid), ones, first, ones)
     found = repeat(
-        lambda x: x.running, attempt, _Pass(unknown, problem.valid, xp.int32(0))
+        lambda x: x.running, attempt, _Pass(unknown, problem.valid, 0 * first[0])
     ).evidence
     # Where every Γ is below 1, weights of 1 are a proof, however near 1 the radius is.
     plain = ~found.admissible & problem.valid & task.contracting
@@ -130,17 +118,4 @@ def decide(task: Task) -> Decision:
     )
 
 
-def decide_quickly(task: Task) -> Decision:
-    """Like `decide`. Where it gives up, it calls the model not admissible."""
-    found = search(paying_ones(task), None, TIE)
-    ok = found.is_optimal & every(is_short(found.utility))
-    return Decision(ok, found.utility, found.policy, xp.ones_like(found.utility))
-
-
-_DECIDE = Kernel(
-    decide,
-    DECISION,
-    lambda method, mdp: (task_of(method, mdp),),
-    fast=FastKernel(decide_quickly, _is_not_admissible),
-    shared=FastKernel(decide_quickly, _is_not_admissible),
-)
+_DECIDE = Kernel(_decide, DECISION, shares=True)

@@ -1,4 +1,4 @@
-"""A proved bound on the error of an optimal utility and on its policy's loss. It has lanes.
+"""A proved bound on the error of an optimal utility, and on its policy's loss.
 
 If R + K v ≤ v at every available action, no convergent policy has a utility above v. If
 r + M v ≥ v for one convergent policy, its utility is at least v. So it suffices to find a width w
@@ -8,71 +8,71 @@ by the horizon of the *other* policy.
 
 The second test is made with the policy that is reported. So its utility, the optimum and û all lie
 between û − w and û + w, and 2w bounds both the error of û and the loss of that policy.
+
+Both tests ask that w − K w be at least some *need* at each action. For a given direction, one
+product finds the least multiple that meets them.
 """
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxgamma.linalg.lanes import best, choose, every, largest, one_hot
+from jaxgamma.linalg.lanes import best, one_hot
 from jaxgamma.runtime.backend import xp
-from jaxgamma.runtime.control import repeat, when
-from jaxgamma.solvers.discounted.iteration import Outcome
-from jaxgamma.solvers.discounted.problem import Problem, nudge
-from jaxgamma.solvers.discounted.stages import Progress, Request, Stage
-from jaxgamma.solvers.results import Status
+from jaxgamma.runtime.control import repeat
+from jaxgamma.solvers.discounted.problem import Problem
+from jaxgamma.solvers.discounted.ties import Best
+
+_LOOSEST = 1024  # In η times the spread. A larger bound is worth another direction.
+_SPARE_TURNS, _MOST_TURNS = 32, 1024
 
 
-def error_bound_stage(problem: Problem) -> Stage:
-    """Sets `error_bound` to that bound, if one can be proved."""
+def needs(problem: Problem, optimum: Best, policy: Int[Array, "S *B"]) -> Float[Array, "S A *B"]:
+    """What each action gains over û, or the policy's own loses, and the rounding of that."""
+    utility, size, *_ = optimum.found.series
+    gain = optimum.q - utility[:, None]
+    gain = xp.where(one_hot(policy, gain.shape[1]), xp.abs(gain), gain)
+    return gain + problem.rounding * (optimum.terms + size[:, None])
+
+
+def proved(problem: Problem, need: Array, direction: Array, ahead: Array) -> Float[Array, "*B"]:
+    """The bound that a positive `direction` gives, or inf. `ahead` is K times that direction."""
     eta = problem.rounding
-    # A large sparse model is slow to solve again, so it first tries widths that cover any tie.
-    widest = 128 if problem.matrix.uses_scipy else 8
-
-    def ask(progress: Progress) -> tuple[Progress, Request]:
-        found = progress.found
-        (utility, size, spread, *_), ok = found.series, found.status == Status.OK
-
-        # A width of 2·η·spread leaves room for the rounding along the policy found, and nearly
-        # always does. Near ties need more.
-        def widen(attempt: _Attempt) -> _Attempt:
-            bound = _proved(problem, progress, attempt.factor * eta * spread)
-            return _Attempt(xp.minimum(attempt.bound, bound), 4 * attempt.factor)
-
-        def is_open(attempt: _Attempt) -> Array:
-            return ok & (attempt.bound == xp.inf) & (attempt.factor <= widest)
-
-        bound = repeat(is_open, widen, _Attempt(progress.error_bound, eta.dtype.type(2))).bound
-
-        # Otherwise, u* − û is itself an optimal utility: that of the rewards Q − û.
-        def errors() -> Array:
-            gain = problem.backup(utility) - utility[:, None]
-            gain = xp.where(one_hot(progress.policy, gain.shape[1]), xp.abs(gain), gain)
-            room = 2 * eta * (xp.abs(problem.reward) + problem.matrix.apply(size) + size[:, None])
-            return problem.paying(gain + room).reward
-
-        needed = ok & (bound == xp.inf)
-        request = Request.of(needed, when(needed, errors, problem.reward), found.policy)
-        return progress._replace(error_bound=bound), request
-
-    def use(progress: Progress, _: Request, worst: Outcome) -> Progress:
-        # The second term is room for the rounding of the width itself, where û is exactly 0.
-        width = worst.series.total + 4 * eta * worst.series.spread
-        return progress._replace(error_bound=_proved(problem, progress, width))
-
-    return Stage(ask, use)
+    room = (1 - eta) * direction[:, None] - (1 + eta) * ahead
+    multiple = (1 + eta) * xp.where(need > 0, need / room, 0).max((0, 1))
+    holds = ((need <= multiple * room) & (multiple > 0)).all((0, 1))
+    return xp.where(holds, 2 * (1 + eta) * multiple * direction.max(0), xp.inf)
 
 
-class _Attempt(NamedTuple):
-    bound: Float[Array, " B"]
-    factor: Float[Array, ""]
+def loosest(problem: Problem, optimum: Best) -> Float[Array, "*B"]:
+    return _LOOSEST * problem.rounding * optimum.found.series.spread.max(0)
 
 
-def _proved(problem: Problem, progress: Progress, width: Float[Array, "S B"]) -> Float[Array, " B"]:
-    """The bound that this width gives, or inf if it fails either test."""
-    utility, eta = progress.found.series.total, problem.rounding
-    above, below = utility + width, utility - width
-    most = best(problem.backup(nudge(above, eta), eta))[0]
-    least = problem.backup(nudge(below, -eta), -eta)
-    holds = every((most <= above) & (choose(least, progress.policy) >= below))
-    return xp.where(holds, largest(above - below) * (1 + eta), xp.inf)
+class _Search(NamedTuple):
+    bound: Float[Array, "*B"]
+    direction: Float[Array, "S *B"]
+    turns: Int[Array, "*B"]
+
+
+def error_bound(
+    problem: Problem, optimum: Best, policy: Int[Array, "S *B"], wanted: Bool[Array, "*B"]
+) -> Float[Array, "*B"]:
+    """The bound where it is wanted and can be proved. Otherwise inf.
+
+    The spread of the optimum's own policy is nearly always a direction that works. If a tied policy
+    takes longer, the next direction is the longest horizon of any tied policy over 1, 2, … steps.
+    That works as soon as each of them has had a fair chance to end.
+    """
+    need, enough = needs(problem, optimum, policy), loosest(problem, optimum)
+    limit = min(len(need) + _SPARE_TURNS, _MOST_TURNS)
+
+    def turn(old: _Search) -> _Search:
+        ahead = problem.matrix.apply(old.direction)
+        bound = xp.minimum(old.bound, proved(problem, need, old.direction, ahead))
+        longer = 1 + best(xp.where((need > -enough) & (old.turns > 0), ahead, 0))[0]
+        return _Search(bound, longer, old.turns + 1)
+
+    first = _Search(
+        xp.full_like(enough, xp.inf), optimum.found.series.spread, 0 * optimum.found.steps
+    )
+    return repeat(lambda x: wanted & ~(x.bound <= enough) & (x.turns < limit), turn, first).bound

@@ -8,16 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.linalg.dense import Dense
-from jaxgamma.linalg.derivative import fixed_point
-from jaxgamma.linalg.lanes import some
-from jaxgamma.linalg.leaky import Leaky
-from jaxgamma.linalg.sweeps import invert_quickly, sum_at_once
+from jaxgamma.linalg.derivative import fixed_point, keeping_factors
+from jaxgamma.linalg.direct import invert
+from jaxgamma.linalg.followed import Followed
 from jaxgamma.model.batches import joint_batch_shape, run
 from jaxgamma.model.dynamics import discounted, is_valid, require_rows, total_over_a_step
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import (
     Chain,
-    LeakyChain,
     Policy,
     check_policy,
     follow,
@@ -26,14 +24,12 @@ from jaxgamma.model.policy import (
 )
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.control import each_column, scan
-from jaxgamma.runtime.dispatch import Retry
-from jaxgamma.runtime.kernels import FastKernel, Kernel
+from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.plan import Storage
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.arguments import check_features, check_utility
-from jaxgamma.solvers.discounted.fast import sum_rewards_quickly
-from jaxgamma.solvers.results import RETRY_NAN
 
 
 def evaluate(mdp: MDP, policy: Any = None, *, prefix: Any = None) -> Float[Array, "... S"]:
@@ -59,7 +55,7 @@ def evaluate(mdp: MDP, policy: Any = None, *, prefix: Any = None) -> Float[Array
     """
     policy = check_policy(mdp, policy)
     prefix = None if prefix is None else check_policy(mdp, prefix, "prefix", 1)
-    return run(_evaluate, mdp, policy, prefix, retry=RETRY_NAN, shares=prefix is None)
+    return run(_evaluate, mdp, policy, prefix, shares=prefix is None)
 
 
 def _evaluate(mdp: MDP, policy: Policy, prefix: Policy | None) -> Array:
@@ -75,13 +71,21 @@ def _evaluate(mdp: MDP, policy: Policy, prefix: Policy | None) -> Array:
     return nan_where(undefined, utility, (mdp, policy, prefix))
 
 
-def chain_utility(chain: LeakyChain) -> tuple[Float[Array, " S"], Bool[Array, " S"]]:
+def chain_utility(chain: Chain) -> tuple[Float[Array, " S"], Bool[Array, " S"]]:
     """The utility, with zeros where it is undefined, and where that is."""
-    utility, undefined = tiled(_SUM, chain.reward, chain)
-    return fixed_point(_backup, (chain, undefined), utility), undefined
+    (utility, undefined), factors = keeping_factors(_SUM, chain.reward, chain)
+    return fixed_point(_backup, (chain, undefined), utility, factors), undefined
 
 
-def _backup(params: tuple[LeakyChain, Array], utility: Array) -> tuple[Array, Leaky]:
+def _sum_rewards(chain: Chain) -> Any:
+    found = chain.matrix.summed(chain.reward, chain.impossible)
+    return (xp.where(found.failed, 0, found.total), found.failed), found.factors
+
+
+_SUM = Kernel(_sum_rewards, ("float S", "bool S"), shares=True)
+
+
+def _backup(params: tuple[Chain, Array], utility: Array) -> tuple[Array, Followed]:
     (matrix, reward, _), undefined = params
     matrix = matrix.without(undefined)
     return xp.where(undefined, 0, reward) + matrix.apply(utility), matrix
@@ -93,8 +97,8 @@ def with_derivative(mdp: MDP, policy: Policy, utility: Array) -> Array:
 
 
 def _policy_backup(params: tuple[MDP, Policy], utility: Array) -> tuple[Array, Any]:
-    leaky, reward, _ = follow_for_ever(*params)
-    return reward + leaky.apply(utility), leaky.matrix
+    matrix, reward, _ = follow_for_ever(*params)
+    return reward + matrix.apply(utility), Followed(matrix.rows, matrix.choice)
 
 
 def q_values(mdp: MDP, utility: Any) -> Float[Array, "... S A"]:
@@ -149,40 +153,39 @@ def successor(mdp: MDP, policy: Any = None, *, features: Any = None) -> Float[Ar
     matrices = f"A successor matrix of {mdp.n_states:,} × {mdp.n_states:,}, with its working space,"
     count = math.prod(joint_batch_shape(mdp, policy))
     require_memory(matrices, (count + 4) * mdp.n_states**2 * mdp.reward.dtype.itemsize)
-    return run(_successor, mdp, policy, retry=Retry(after_fast=_gave_up))
-
-
-def _gave_up(successor: Array) -> Array:
-    return xp.isnan(successor[0, 0])
+    return run(_successor, mdp, policy)
 
 
 def _successor_features(mdp: MDP, policy: Policy, features: Float[Array, "S A F"]) -> Array:
     chain, weights = follow_for_ever(mdp, policy), probabilities(mdp, policy)[..., None]
     amounts = total_over_a_step(mdp, xp.where(mdp.available[..., None], features, 0))
     paid = (weights * amounts).sum(1)
-    chain = chain.for_solving() if on_host() else chain  # One factorisation serves every feature.
     if not paid.size:
         return paid
+    is_endless = mdp._timing is not None and mdp.terminal[:, None] & (paid != 0)
+    if on_host() and chain.matrix.storage == Storage.DENSE and not xp.any(is_endless):
+        found = chain.matrix.summed(xp.abs(paid).max(1), chain.impossible)  # It serves them all.
+        return nan_where(found.failed[:, None], found.factors.solve(paid), ())
 
     def summed(reward: Array) -> tuple[Array, Array]:
         never_stops = mdp._timing is not None and mdp.terminal & (reward != 0)
-        return chain_utility(LeakyChain(chain.matrix, reward, chain.impossible | never_stops))
+        return chain_utility(Chain(chain.matrix, reward, chain.impossible | never_stops))
 
-    is_ordinary = (
-        on_host() and not (chain.impossible | mdp.terminal & (mdp._timing is not None)).any()
-    )
-    if is_ordinary and (sums := sum_at_once(chain.matrix.matrix, paid)) is not None:
-        return sums
     sums, undefined = each_column(summed, paid)
     return nan_where(undefined, sums, (mdp, policy, features))
 
 
 def _successor(mdp: MDP, policy: Policy) -> Array:
-    leaky, reward, impossible = follow_for_ever(mdp, policy)
-    entries = (leaky.matrix if on_host() else leaky.matrix.formed()).in_full()
-    inverse, undefined = tiled(_INVERT, reward, Leaky(Dense(entries), leaky.leak), impossible)
+    matrix, reward, impossible = follow_for_ever(mdp, policy)
+    entries = matrix.formed().rows.in_full()
+    inverse, undefined = tiled(
+        _INVERT, reward, Followed(Dense(entries), None, matrix.leak), impossible
+    )
     inverse = inverse if on_host() else _inverse(entries, inverse)
     return nan_where(undefined[:, None], inverse, (mdp, policy))
+
+
+_INVERT = Kernel(invert, ("float S S", "bool S"))
 
 
 @jax.custom_jvp
@@ -199,46 +202,8 @@ def _inverse_jvp(
     return inverse, jnp.einsum("ij,jk,kl->il", inverse, tangents[0], inverse, precision="highest")
 
 
-def sum_rewards(chain: LeakyChain) -> tuple[Float[Array, "S B"], Bool[Array, "S B"]]:
-    """The utility, with zeros where it is undefined, and where that is."""
-    total, failed = chain.matrix.summed(chain.reward)
-    undefined = failed | reach_impossible(chain)
-    return xp.where(undefined, 0, total), undefined
-
-
-def reach_impossible(chain: Chain | LeakyChain) -> Bool[Array, "S B"]:
+def _reach_impossible(chain: Chain) -> Bool[Array, "S *B"]:
     return chain.matrix.reaching(chain.impossible, chain.reward.dtype)
 
 
-def invert(matrix: Leaky, impossible: Array) -> tuple[Float[Array, "S S B"], Bool[Array, "S B"]]:
-    """(I − M)⁻¹, with zeros in the rows where it is undefined, and which those are."""
-    inverse, failed = matrix.inverse()
-    undefined = failed | matrix.reaching(impossible, inverse.dtype)
-    return xp.where(undefined[:, None], 0, inverse), undefined
-
-
-def _invert_quickly(matrix: Leaky, impossible: Array) -> tuple[Array, Array]:
-    inverse, ok = invert_quickly(matrix.matrix)
-    ok &= ~some(impossible)
-    return xp.where(ok, inverse, 0), xp.broadcast_to(~ok, impossible.shape)
-
-
-_QUICKLY = FastKernel(sum_rewards_quickly, lambda found: found[1][0])
-_SUM = Kernel(
-    sum_rewards,
-    ("float S", "bool S"),
-    lambda method, chain: (chain.for_solving(method),),
-    fast=_QUICKLY,
-    shared=_QUICKLY,
-)
-_INVERT = Kernel(
-    invert,
-    ("float S S", "bool S"),
-    lambda method, matrix, impossible: (matrix.for_solving(method), impossible),
-    fast=FastKernel(_invert_quickly, lambda found: found[1][0]),
-)
-
-
-REACH_IMPOSSIBLE = Kernel(
-    reach_impossible, "bool S", lambda method, chain: (chain.for_solving(method),)
-)
+REACH_IMPOSSIBLE = Kernel(_reach_impossible, "bool S")

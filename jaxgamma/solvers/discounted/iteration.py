@@ -1,22 +1,22 @@
-"""Policy iteration over the policies whose utility exists. Everything here has lanes.
+"""Policy iteration over the policies whose utility exists. Its matrix says how each is evaluated.
 
 A state may also hold `STOP`, which leads nowhere. Where the first policy diverges, states stop.
 While any does, stopping costs 1 and nothing else is paid, so the iteration looks for a way never
 to stop; once none does, the real rewards take over. If some still stop at the end, no convergent
-policy exists.
+policy exists. If a later policy diverges, and rounding does not explain that, utility is unbounded.
 """
 
 from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgamma.linalg.lanes import best, choose, every, some
-from jaxgamma.linalg.matrix import Cause, Matrix, Series
-from jaxgamma.runtime.backend import xp
-from jaxgamma.runtime.control import repeat, when
-from jaxgamma.solvers.discounted.problem import MARGIN, STOP, Problem, Start, nudge
+from jaxgamma.linalg.lanes import best, choose, some
+from jaxgamma.linalg.matrix import Series
+from jaxgamma.runtime.backend import on_host, xp
+from jaxgamma.runtime.control import repeat
+from jaxgamma.solvers.discounted.problem import MARGIN, STOP, Problem, Start
 from jaxgamma.solvers.discounted.warm_start import look_ahead
-from jaxgamma.solvers.results import Status, status_for
+from jaxgamma.solvers.results import Status, or_unfinished, status_for
 
 # In exact arithmetic every round raises some utility above all before it. After this many rounds
 # in which none rose, the gains are rounding.
@@ -24,144 +24,86 @@ _PATIENCE = 3
 
 
 class Outcome(NamedTuple):
-    policy: Int[Array, "S B"]
-    """The last one evaluated: the best, or else the one that shows what went wrong."""
+    policy: Int[Array, "S *B"]
+    """The best, or else the one that shows what went wrong."""
     series: Series
-    status: Int[Array, " B"]
-    steps: Int[Array, " B"]
-
-
-class _Fallback(NamedTuple):
-    """The last policy that converged."""
-
-    policy: Int[Array, "S B"]
-    spread: Float[Array, "S B"]
-    gain: Float[Array, "S B"]
-    """What the switches away from it promised."""
-    record: Float[Array, "S B"]
-    """The highest utility that each state has had."""
+    status: Int[Array, "*B"]
+    steps: Int[Array, "*B"]
 
 
 class _State(NamedTuple):
     outcome: Outcome
-    running: Bool[Array, " B"]
-    fallback: _Fallback
-    stalls: Int[Array, " B"]
-    cause: Int[Array, " B"]
-    """The worst of any failure so far."""
-
-
-class _Round(NamedTuple):
-    """One policy, evaluated."""
-
-    posed: Problem
-    """The problem of this round, which pays nothing while some state stops."""
-    searching: Bool[Array, " B"]
-    matrix: Matrix
-    paid: Float[Array, "S B"]
-    series: Series
-    diverges: Bool[Array, " B"]
+    """Its status is −1 until there is a verdict."""
+    fallback: Int[Array, "S *B"]
+    """The policy without the switches that rounding could explain. It is `STOP` at first."""
+    record: Float[Array, "S *B"]
+    """The highest utility that each state has had."""
+    stalls: Int[Array, "*B"]
 
 
 def iterate(
     problem: Problem, start: Start, max_steps: Array | int, *, recover: bool = True
 ) -> Outcome:
-    """Improve a policy, in the valid lanes. Without `recover`, the first divergence ends it."""
+    """Improve a policy, if the problem is valid. Without `recover`, a divergence ends it."""
 
-    def step(state: _State) -> _State:
-        now = _evaluate(problem, state, recover)
-        proposal, gain = _improve(now, state.outcome.policy)
-        proposal = look_ahead(now.posed, state.outcome.policy, now.series, proposal)
-        if recover:
-            undo = now.diverges & state.running
-            proposal = when(undo, lambda: _undo_doubtful_switches(state, now), proposal)
-        fallback, stalls = _remember(state, now, proposal, gain)
-        return _advance(state._replace(fallback=fallback, stalls=stalls), now, proposal, max_steps)
+    def running(state: _State) -> Array:
+        return problem.valid & (state.outcome.status < 0) & (state.outcome.steps < max_steps)
 
-    first = _first_state(problem, start, max_steps)
-    return repeat(lambda state: state.running, step, first).outcome
+    def step(old: _State) -> _State:
+        policy = old.outcome.policy
+        searching = some(policy == STOP) if recover else xp.zeros_like(problem.valid)
+        posed = problem.paying(xp.where(searching, 0, problem.reward)) if recover else problem
+        paid = xp.where(policy == STOP, -1, choose(posed.reward, policy))
+        series = problem.matrix.under(policy).series(paid, None, old.outcome.series, running(old))
+        better, is_doubtful = _improve(posed, policy, series)
 
+        # A rough sum proves nothing about its policy, so there is nothing to fall back on.
+        diverges, is_rough = some(series.failed), series.is_rough
+        safe = xp.where(is_rough, STOP, xp.where(searching | is_doubtful, policy, better))
+        undone = xp.where(series.failed & recover, old.fallback, policy)
+        proposal = xp.where(diverges, undone, better)
+        moves = some(proposal != policy)
 
-def unsolved(problem: Problem, start: Start) -> Outcome:
-    """The outcome before any round. Its series is the guess for an iterative solve."""
-    zeros, count = xp.zeros_like(problem.reward[:, 0]), xp.zeros_like(start.policy[0])
-    status = xp.where(problem.valid, Status.NOT_CONVERGED, Status.INVALID).astype(xp.int32)
-    guess = zeros if start.utility is None else start.utility
-    return Outcome(start.policy, Series(guess, zeros, zeros, zeros > 0, count), status, count)
+        # The record starts again when the real rewards take over.
+        record = xp.where(some(old.fallback == STOP) & ~searching, -xp.inf, old.record)
+        rose = some(series.total > record + MARGIN * xp.finfo(paid.dtype).eps * series.size)
+        stalls = xp.where(diverges | is_rough, old.stalls, xp.where(rose, 0, old.stalls + 1))
+        done = ~is_rough & (~moves | ~diverges & (stalls >= _PATIENCE))
 
+        # The cause of a failure outlasts it, as the search that follows cannot mend that cause.
+        cause = xp.maximum(series.cause, xp.where(searching, old.outcome.series.cause, 0))
+        verdict = xp.where(
+            diverges, Status.UNBOUNDED, xp.where(searching, Status.DIVERGENT, Status.OK)
+        )
+        status = xp.where(done, status_for(cause, verdict), -1)
+        steps = old.outcome.steps + (moves | ~is_rough)
+        series = series._replace(cause=cause, factors=None)
+        return _State(
+            Outcome(xp.where(done, policy, proposal), series, status, steps),
+            xp.where(diverges, old.fallback, safe),
+            xp.where(diverges | is_rough, record, xp.maximum(record, series.total)),
+            stalls,
+        )
 
-def _first_state(problem: Problem, start: Start, max_steps: Array | int) -> _State:
-    outcome = unsolved(problem, start)
-    zeros, count = outcome.series.size, outcome.steps
-    return _State(
-        outcome,
-        running=problem.valid & (count < max_steps),
-        fallback=_Fallback(xp.full_like(start.policy, STOP), zeros, zeros, zeros - xp.inf),
-        stalls=count,
-        cause=count,
-    )
-
-
-def _evaluate(problem: Problem, state: _State, recover: bool) -> _Round:
-    policy = state.outcome.policy
-    searching = some(policy == STOP) if recover else xp.zeros_like(state.running)
-    posed = problem.paying(xp.where(searching, 0, problem.reward)) if recover else problem
-    matrix = problem.matrix.take(policy)
-    paid = xp.where(policy == STOP, -1, choose(posed.reward, policy))
-    series = matrix.series(paid, guess=state.outcome.series)
-    return _Round(posed, searching, matrix, paid, series, some(series.failed))
-
-
-def _improve(now: _Round, policy: Array) -> tuple[Int[Array, "S B"], Float[Array, "S B"]]:
-    """The next policy, and the least that each state's best switch gains."""
-    share = MARGIN * xp.finfo(now.paid.dtype).eps
-    utility, margin = now.series.total, share * now.series.size
-    least, action = best(now.posed.backup(utility - margin, -share))
-    gain = least - (nudge(now.paid, share) + now.matrix.apply(utility + margin))
-    return xp.where((gain > 0) & ~now.diverges, action, policy), gain
+    zeros = xp.zeros_like(problem.reward[:, 0])
+    guess = Series.guessed(zeros if start.utility is None else start.utility, problem.matrix.plan)
+    outcome = Outcome(start.policy, guess, guess.cause - 1, guess.cause)
+    first = _State(outcome, xp.full_like(start.policy, STOP), zeros - xp.inf, guess.cause)
+    found = repeat(running, step, first, like=problem).outcome
+    return found._replace(status=or_unfinished(found.status, problem.valid))
 
 
-def _undo_doubtful_switches(state: _State, now: _Round) -> Int[Array, "S B"]:
-    """Take back the switches that led to divergence, if rounding could explain them."""
-    old = state.fallback
-    error = now.posed.rounding * (old.spread + now.matrix.apply(old.spread))
-    explained = ~(old.gain > error) & (now.series.cause == Cause.DIVERGENCE)
-    doubtful = some(old.policy == STOP) | explained
-    return xp.where(now.series.failed & doubtful, old.policy, state.outcome.policy)
-
-
-def _remember(state: _State, now: _Round, proposal: Array, gain: Array) -> tuple[_Fallback, Array]:
-    """The policy to fall back on, and the count of rounds that have brought nothing."""
-    old, series = state.fallback, now.series
-    rewards_changed = some(old.policy == STOP) & ~now.searching
-    record = xp.where(rewards_changed, -xp.inf, old.record)
-    rose = some(series.total > record + MARGIN * xp.finfo(gain.dtype).eps * series.size)
-    all_undone = every(proposal == old.policy)
-    stalls = xp.where(
-        now.diverges,
-        xp.where(all_undone, state.stalls + _PATIENCE, state.stalls),
-        xp.where(rose, 0, state.stalls + 1),
-    )
-    new = _Fallback(state.outcome.policy, series.spread, gain, xp.maximum(record, series.total))
-    return _Fallback(
-        *(xp.where(now.diverges, *pair) for pair in zip(old, new, strict=True))
-    ), stalls
-
-
-def _advance(state: _State, now: _Round, proposal: Array, max_steps: Array | int) -> _State:
-    """Give the lanes that are done their status, and move the others on."""
-    policy, running = state.outcome.policy, state.running
-    done = every(proposal == policy) | ~now.diverges & (state.stalls >= _PATIENCE)
-    cause = xp.maximum(state.cause, now.series.cause)
-    verdict = xp.where(
-        now.diverges, Status.UNBOUNDED, xp.where(now.searching, Status.DIVERGENT, Status.OK)
-    )
-    verdict = status_for(
-        xp.where(now.diverges, now.series.cause, xp.where(now.searching, cause, 0)), verdict
-    )
-    status = xp.where(running & done, verdict, state.outcome.status)
-    steps = state.outcome.steps + running
-    running = running & ~done & (steps < max_steps)
-    # A finished lane keeps its policy, so evaluating it again changes nothing.
-    outcome = Outcome(xp.where(running, proposal, policy), now.series, status, steps)
-    return state._replace(outcome=outcome, running=running, cause=cause)
+def _improve(problem: Problem, policy: Array, series: Series) -> tuple[Array, Bool[Array, "S *B"]]:
+    """The next policy, and where the error of the utility could explain what a switch gains."""
+    share = MARGIN * xp.finfo(series.total.dtype).eps
+    least = problem.backup(series.total - share * series.size, -share)
+    (top, action), own = best(least), xp.where(policy == STOP, -1, choose(least, policy))
+    gain = top - own - 2 * share * series.size
+    proposal = xp.where(gain > 0, action, policy)
+    if not on_host() or series.failed.any():
+        return proposal, ~(gain > 2 * problem.rounding * series.spread)
+    # The host's spreads are exact, so that of the next state may be far above a state's own.
+    proposal = look_ahead(problem, policy, series, proposal)
+    doubt = problem.rounding * series.spread
+    doubt = doubt + choose(problem.matrix.apply(doubt), proposal)
+    return proposal, ~(gain > doubt) & (gain != xp.inf)

@@ -1,36 +1,34 @@
 """The spectral radius of one policy, or the largest over all policies.
 
-The general kernel is Noda's iteration, with a choice of rows. The largest row sum λ of K bounds the
+The kernel is Noda's iteration, with a choice of rows. The largest row sum λ of K bounds the
 radius from above. Rescaling K by the longest horizon y of K/λ, to K(s,a,t)·y(t)/y(s), keeps the
 radius and lowers the largest row sum, quadratically in the end. The iteration stops when the bound
 is proved tight: some set of states, on its own, has row sums within rounding of λ.
+
+A batch of dense models first tries power iteration, which is much faster if they mix well.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.derivative import linear_solve, series_of, with_derivatives_of
 from jaxgamma.linalg.lanes import best, every, first_near_best, largest, some
-from jaxgamma.linalg.matrix import SINGULAR, Matrix, OneRow, RowChoices
-from jaxgamma.linalg.sweeps import has_no_negative_entry, is_modest
+from jaxgamma.linalg.matrix import SINGULAR, Matrix, OneRow, RowChoices, is_modest
 from jaxgamma.model.batches import run
 from jaxgamma.model.mdp import MDP, require_model
 from jaxgamma.model.policy import Policy, check_policy, follow
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import either, repeat
-from jaxgamma.runtime.kernels import FastKernel, Kernel
-from jaxgamma.runtime.method import Method
+from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.discounted.iteration import iterate
 from jaxgamma.solvers.discounted.problem import Problem, Start, Task, step_limit, task_of
 from jaxgamma.solvers.discounted.ties import TIE
-from jaxgamma.solvers.results import RETRY_NAN, Status, has_nan
+from jaxgamma.solvers.results import Status
 
 
 def spectral_radius(mdp: MDP, policy: Any = None) -> Float[Array, "..."]:
@@ -47,12 +45,12 @@ def spectral_radius(mdp: MDP, policy: Any = None) -> Float[Array, "..."]:
     """
     require_model(mdp)
     policy = None if policy is None else check_policy(mdp, policy)
-    return run(_radius, mdp, policy, retry=RETRY_NAN)
+    return run(_radius, mdp, policy)
 
 
 def _radius(mdp: MDP, policy: Policy | None) -> Array:
     if policy is None:
-        radius, slowest = tiled(_LARGEST, mdp.reward, mdp)
+        radius, slowest = tiled(_LARGEST, mdp.reward, task_of(mdp))
         matrix = follow(mdp, slowest).matrix
     else:
         matrix, _, impossible = follow(mdp, policy)
@@ -96,36 +94,47 @@ def shift(matrix: RowChoices, eps: Any) -> Any:
     return eps**matrix.radius_shift if matrix.radius_shift else 4 * SINGULAR * eps
 
 
-def largest_radius(task: Task) -> tuple[Float[Array, " B"], Int[Array, "S B"]]:
+def largest_radius(task: Task) -> tuple[Float[Array, "*B"], Int[Array, "S *B"]]:
     """The radius, and a policy that has it."""
-    return _noda(Problem.from_task(task))
+    return _largest(Problem.from_task(task))
 
 
-def policy_radius(matrix: Matrix, impossible: Bool[Array, "S B"]) -> Float[Array, " B"]:
+def policy_radius(matrix: Matrix, impossible: Bool[Array, "S *B"]) -> Float[Array, "*B"]:
     rounding = matrix.rounding()
     ones = xp.ones_like(impossible, rounding.dtype)[:, None]
-    return _noda(Problem(OneRow(matrix), ones, rounding, ~some(impossible) & (rounding < 1)))[0]
+    return _largest(Problem(OneRow(matrix), ones, rounding, ~some(impossible) & matrix.is_sound()))[
+        0
+    ]
+
+
+def _largest(problem: Problem) -> tuple[Float[Array, "*B"], Int[Array, "S *B"]]:
+    plan = problem.matrix.plan
+    if plan.width == 1 and not plan.sweeps:
+        return _noda(problem)
+    found = _by_power_iteration(problem)
+    left = xp.isnan(found[0]) & problem.valid
+    return plan.when(left, lambda: _noda(problem._replace(valid=left)), found)
 
 
 class _Bound(NamedTuple):
-    radius: Float[Array, " B"]
-    policy: Int[Array, "S B"]
-    tight: Bool[Array, " B"]
+    radius: Float[Array, "*B"]
+    policy: Int[Array, "S *B"]
+    tight: Bool[Array, "*B"]
 
 
 class _State(NamedTuple):
     matrix: RowChoices
     bound: _Bound
-    running: Bool[Array, " B"]
-    steps: Int[Array, ""]
+    running: Bool[Array, "*B"]
+    steps: Int[Array, "*B"]
 
 
 class _Core(NamedTuple):
     """States whose rows, counting only these states, still reach the largest sum."""
 
-    states: Bool[Array, "S B"]
-    policy: Int[Array, "S B"]
-    shrinking: Bool[Array, " B"]
+    states: Bool[Array, "S *B"]
+    policy: Int[Array, "S *B"]
+    shrinking: Bool[Array, "*B"]
 
 
 def _measure(problem: Problem) -> _Bound:
@@ -150,7 +159,7 @@ def _measure(problem: Problem) -> _Bound:
     return _Bound(radius, xp.where(tight, core.policy, first_choice), tight)
 
 
-def _noda(problem: Problem) -> tuple[Float[Array, " B"], Int[Array, "S B"]]:
+def _noda(problem: Problem) -> tuple[Float[Array, "*B"], Int[Array, "S *B"]]:
     ones = xp.ones_like(problem.reward[:, 0])
     problem, limit = problem.paying(1.0), step_limit(len(ones))
     above = 1 + shift(problem.matrix, xp.finfo(ones.dtype).eps)
@@ -168,12 +177,12 @@ def _noda(problem: Problem) -> tuple[Float[Array, " B"], Int[Array, "S B"]]:
 
     matrix = problem.matrix.without_bridges(ones)
     first = _measure(problem._replace(matrix=matrix))
-    start = _State(matrix, first, problem.valid & ~first.tight, xp.int32(0))
+    start = _State(matrix, first, problem.valid & ~first.tight, 0 * first.policy[0])
     bound = repeat(lambda state: state.running, rescale, start).bound
     return xp.where(bound.tight & problem.valid, bound.radius, xp.nan), bound.policy
 
 
-def class_of(matrix: Matrix, state: Bool[Array, "S B"], like: Array) -> Bool[Array, "S B"]:
+def class_of(matrix: Matrix, state: Bool[Array, "S *B"], like: Array) -> Bool[Array, "S *B"]:
     """The states that both reach the marked one and are reached from it."""
     return matrix.reaching(state, like.dtype) & matrix.transpose().reaching(state, like.dtype)
 
@@ -185,64 +194,35 @@ class _Power(NamedTuple):
     vector: Float[Array, "S *B"]
     low: Float[Array, "*B"]
     high: Float[Array, "*B"]
-    allowed: Float[Array, ""]
+    allowed: Float[Array, "*B"]
     """The relative gap that power iteration should have got below by now."""
 
 
-def _by_power_iteration(
-    image: Callable[[Array], Array], like: Float[Array, "S *B"], sound: Array
-) -> tuple[Float[Array, "*B"], Float[Array, "S *B"]]:
-    """The fast kernels' radius, or NaN, and the eigenvector.
+def _by_power_iteration(problem: Problem) -> tuple[Float[Array, "*B"], Int[Array, "S *B"]]:
+    """The radius, or NaN, and a policy that has it.
 
     For any positive x, the radius lies between the least and the largest ratio of K x to x (Collatz
     and Wielandt). In a model that mixes well, the two soon meet.
     """
-    tolerance = 8 * xp.finfo(like.dtype).eps
+    unpaid, ones = problem.paying(0.0), xp.ones_like(problem.reward[:, 0])
+    tolerance = 8 * xp.finfo(ones.dtype).eps
 
     def running(state: _Power) -> Array:
         gap = (state.high - state.low) / state.high
         return (gap > tolerance) & (gap <= state.allowed)
 
     def step(old: _Power) -> _Power:
-        new = image(old.vector)
+        new = best(unpaid.backup(old.vector))[0]
         low, high = -largest(-new / old.vector), largest(new / old.vector)
-        found = either(running(old), (new / high, low, high), old[:3])
-        return _Power(*found, old.allowed * _SLOWEST_MIXING)
+        return _Power(new / high, low, high, old.allowed * _SLOWEST_MIXING)
 
-    ones = xp.ones_like(like)
-    found = repeat(running, step, _Power(ones, 0 * ones[0], ones[0], like.dtype.type(30)))
-    is_tight = (found.high - found.low <= tolerance * found.high) & (found.low > 0)
-    is_tight &= sound & every(is_modest(1 / found.vector)) & is_modest(found.high + 1 / found.low)
-    return xp.where(is_tight, found.high, xp.nan), found.vector
-
-
-def largest_radius_quickly(task: Task) -> tuple[Float[Array, "*B"], Int[Array, "S *B"]]:
-    def ahead(x: Array) -> Array:
-        return xp.where(task.reward > -xp.inf, task.matrix.apply(x), -xp.inf)
-
-    like = task.reward[:, 0]
-    sound = every((task.reward < xp.inf).all(1)) & has_no_negative_entry(task.matrix, like)
-    radius, vector = _by_power_iteration(lambda x: best(ahead(x))[0], like, sound)
-    return radius, first_near_best(ahead(vector), TIE)
+    found = repeat(running, step, _Power(ones, 0 * ones[0], ones[0], 30 * ones[0]), like=problem)
+    is_tight = (found.high - found.low <= tolerance * found.high) & (found.low > 0) & problem.valid
+    is_tight &= every(is_modest(1 / found.vector)) & is_modest(found.high + 1 / found.low)
+    policy = first_near_best(unpaid.backup(found.vector), TIE)
+    return xp.where(is_tight, found.high, xp.nan), policy
 
 
-def policy_radius_quickly(matrix: Dense, impossible: Array) -> Float[Array, "*B"]:
-    like = matrix.entries[:, 0]
-    sound = ~some(impossible) & has_no_negative_entry(matrix, like)
-    return _by_power_iteration(matrix.apply, like, sound)[0]
-
-
-def _for_solving(method: Method, matrix: Matrix, *rest: Array) -> tuple[Any, ...]:
-    return matrix.for_solving(method), *rest
-
-
-_LARGEST = Kernel(
-    largest_radius,
-    ("float", "int S"),
-    lambda method, mdp: (task_of(method, mdp),),
-    FastKernel(largest_radius_quickly, lambda found: xp.isnan(found[0])),
-)
-_OF_POLICY = Kernel(
-    policy_radius, "float", _for_solving, FastKernel(policy_radius_quickly, has_nan)
-)
-_CLASS = Kernel(class_of, "bool S", _for_solving)
+_LARGEST = Kernel(largest_radius, ("float", "int S"))
+_OF_POLICY = Kernel(policy_radius, "float")
+_CLASS = Kernel(class_of, "bool S")

@@ -1,13 +1,13 @@
 """Optimal control."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxgamma.linalg.decimals import Unsolved
 from jaxgamma.linalg.derivative import with_derivatives_of
-from jaxgamma.linalg.lanes import one_hot, some
+from jaxgamma.linalg.lanes import one_hot
 from jaxgamma.linalg.sparse import SPARSE_FROM
 from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import grows
@@ -15,30 +15,30 @@ from jaxgamma.model.mdp import MDP
 from jaxgamma.model.solutions import with_names_of
 from jaxgamma.model.transitions import form_of
 from jaxgamma.runtime.backend import on_host, xp
-from jaxgamma.runtime.control import repeat
-from jaxgamma.runtime.dispatch import Retry
-from jaxgamma.runtime.kernels import FastKernel, Kernel
+from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.plan import Place
 from jaxgamma.runtime.primitive import tiled
-from jaxgamma.runtime.routes import Needs
 from jaxgamma.solvers.arguments import check_initial, check_limits
-from jaxgamma.solvers.discounted.bounds import error_bound_stage
+from jaxgamma.solvers.discounted.bounds import error_bound
 from jaxgamma.solvers.discounted.evaluation import backup, with_derivative
-from jaxgamma.solvers.discounted.fast import solve_quickly
-from jaxgamma.solvers.discounted.problem import (
-    STOP,
-    Problem,
-    Task,
-    magnification,
-    step_limit,
-    task_of,
+from jaxgamma.solvers.discounted.problem import Problem, Task, magnification, step_limit, task_of
+from jaxgamma.solvers.discounted.second_look import (
+    attaining,
+    closest_bound,
+    find_divergence,
+    optimise_closely,
 )
-from jaxgamma.solvers.discounted.stages import run_stages
-from jaxgamma.solvers.discounted.ties import best_policy, lowest_tied_stage, optimum_stages
+from jaxgamma.solvers.discounted.ties import (
+    Best,
+    lowest_tied,
+    may_hide_a_gain,
+    optimise,
+    sure_to_end,
+)
 from jaxgamma.solvers.discounted.warm_start import warm_start
 from jaxgamma.solvers.results import (
     OPTIMUM,
-    RETRY_SOLUTION,
     Optimum,
     Solution,
     Status,
@@ -58,6 +58,9 @@ def solve(
     tie, the policy has the lowest-numbered of them, unless that choice would never end. Derivatives
     are those of the policy's utility.
 
+    Under `jit`, `vmap` or `grad`, the status is `NOT_CONVERGED` if a loop of tied actions might
+    gain less than the rounding of the utility. A plain call decides that too.
+
     Args:
         mdp: The model.
         initial: A first guess, as integer actions `[...,S]` or as float utilities `[...,S]`.
@@ -72,15 +75,8 @@ def solve(
     limits = check_limits(mdp, tolerance, max_steps)
     # NumPy may find that a large dense model is sparse, and then needs another number of steps.
     counts_steps = max_steps is not None and mdp.n_states >= SPARSE_FROM
-    found = run(
-        _solve,
-        mdp,
-        initial,
-        *limits,
-        retry=Retry() if counts_steps else RETRY_SOLUTION,
-        needs=Needs.NUMPY if counts_steps else Needs.NOTHING,
-        shares=True,
-    )
+    needs = Place.NUMPY if counts_steps else None
+    found = run(_solve, mdp, initial, *limits, is_unsettled=is_unsettled, needs=needs, shares=True)
     return with_names_of(mdp, found)
 
 
@@ -127,7 +123,7 @@ def optimum(
 ) -> Optimum:
     """Solve one instance, with derivatives. Without a tolerance, no error bound is proved."""
     limit = np.array(step_limit(mdp.n_states), np.int32) if max_steps is None else max_steps
-    found = tiled(_SOLVE, mdp.reward, mdp, initial, tolerance, limit)
+    found = tiled(_SOLVE, mdp.reward, task_of(mdp), initial, tolerance, limit)
     utility = with_derivative(mdp, found.policy, found.utility)
     q = with_derivatives_of(masked_backup, (mdp, utility, found.status), found.q)
     return found._replace(utility=utility, q=q)
@@ -139,63 +135,68 @@ def masked_backup(params: tuple[MDP, Array, Array]) -> Array:
     return xp.where(mdp.available & (status == Status.OK), backup(mdp, utility), 0)
 
 
-def solve_generally(
+def _kernel(
     task: Task, initial: Array | None, tolerance: Array | None, max_steps: Array
 ) -> Optimum:
-    """The general kernel, which has lanes. Without a tolerance, no error bound is proved."""
+    """Without a tolerance, no error bound need be proved."""
     factor = magnification(task.reward)
     task = task._replace(reward=factor * task.reward)
     problem, start = Problem.from_task(task), warm_start(task.matrix, task.reward, initial)
-    stages = optimum_stages(problem, start, max_steps, may_loop=~task.contracting)
-    stages.append(lowest_tied_stage(problem, task.contracting))
-    if tolerance is not None:
-        stages.append(error_bound_stage(problem))
-    progress = run_stages(problem, start, stages)
-    (_, series, status, steps), bound = progress.found, progress.error_bound
-    utility, q = series.total / factor, problem.backup(series.total) / factor
+    if on_host():
+        best = optimise_closely(problem, start, max_steps, may_loop=~task.contracting)
+    else:
+        best = optimise(problem, start, max_steps)
+    lowest = task.matrix.plan.when(
+        best.has_rival, lambda: lowest_tied(problem, best.tied), best.found.policy
+    )
+    settle = _with_a_second_look if on_host() else _at_first_sight
+    policy, status, bound = settle(
+        problem, best, lowest, ~task.contracting & best.has_rival, tolerance is not None
+    )
     bound = bound / factor + xp.finfo(bound.dtype).tiny  # The quotients may underflow.
-    found = Optimum(utility, q, progress.policy, status, bound, steps)
-    return finish(found, task.contracting, tolerance)
+    utility, steps = best.found.series.total / factor, best.found.steps
+    return finish(
+        Optimum(utility, best.q / factor, policy, status, bound, steps), task.contracting, tolerance
+    )
 
 
-class _Loop(NamedTuple):
-    states: Bool[Array, "S B"]
-    shrinking: Bool[Array, " B"]
+def _at_first_sight(
+    problem: Problem, best: Best, lowest: Array, may_loop: Array, needs_bound: bool
+) -> tuple[Array, Array, Array]:
+    """The policy, the status and the bound. A finite bound proves that no tied policy loops."""
+    status = best.found.status
+    bound = error_bound(problem, best, lowest, (status == Status.OK) if needs_bound else may_loop)
+
+    def beside_a_loop() -> tuple[Array, Array]:
+        in_doubt = may_hide_a_gain(problem, best)
+        return sure_to_end(lowest, problem, best), xp.where(
+            in_doubt, xp.int32(Status.NOT_CONVERGED), status
+        )
+
+    return *problem.matrix.plan.when(
+        may_loop & (bound == xp.inf), beside_a_loop, (lowest, status)
+    ), bound
 
 
-def find_divergence(task: Task) -> Bool[Array, "S A B"]:
-    """The kernel of `diverging`."""
-    problem, dtype = Problem.from_task(task), task.reward.dtype
-    start = warm_start(task.matrix, task.reward)
-    found = best_policy(problem, start, step_limit(len(task.reward)), ~task.contracting)
-    matrix = task.matrix.take(found.policy)
-    backward = matrix.transpose()
+def _with_a_second_look(
+    problem: Problem, best: Best, lowest: Array, may_loop: Array, needs_bound: bool
+) -> tuple[Array, Array, Array]:
+    """The same on the host."""
+    policy, status = attaining(lowest, problem, best) if may_loop else lowest, best.found.status
+    bound = closest_bound(problem, best, policy) if needs_bound and status == Status.OK else xp.inf
+    return policy, status, xp.asarray(bound, best.q.dtype)
 
-    # States that merely lead to the loop fall away, since nothing in it leads to them.
-    def trim(loop: _Loop) -> _Loop:
-        fed = loop.states & backward.leads_to(loop.states, dtype)
-        return _Loop(fed, some(fed != loop.states))
 
-    loop = repeat(lambda x: x.shrinking, trim, _Loop(found.series.failed, problem.valid)).states
-    taken = one_hot(found.policy, task.reward.shape[1])
-    hopeless = matrix.reaching(found.policy == STOP, dtype)
-    return xp.where(some(loop), loop[:, None] & taken, hopeless[:, None] & (task.reward > -xp.inf))
+_SOLVE = Kernel(_kernel, OPTIMUM, shares=True)
 
 
 def diverging(mdp: MDP) -> Bool[Array, "... S A"]:
     """A loop that gains without bound, or else the states that no policy rescues."""
-    return run(_diverging, mdp)
+    return run(_diverging, mdp, needs=Place.NUMPY)
 
 
 def _diverging(mdp: MDP) -> Bool[Array, "S A"]:
-    return tiled(_FIND, mdp.reward, mdp)
-
-
-_SOLVE = Kernel(
-    solve_generally,
-    OPTIMUM,
-    lambda method, mdp, *rest: (task_of(method, mdp), *rest),
-    fast=FastKernel(solve_quickly, is_unsettled, suits_one_model=True),
-    shared=FastKernel(solve_quickly, is_unsettled),
-)
-_FIND = Kernel(find_divergence, "bool S A", lambda method, mdp: (task_of(method, mdp),))
+    task = task_of(mdp)
+    task = task._replace(matrix=task.matrix.for_solving())
+    start = warm_start(task.matrix, task.reward)
+    return find_divergence(Problem.from_task(task), start, ~task.contracting)

@@ -25,20 +25,19 @@ _ROUND, _ROUND_A_STATE, _ROUND_A_FACTOR, _BLOCK = 500_000, 150, 100, 8000
 
 
 def heading_for_an_end(matrix: Compressed, reward: Any, otherwise: Any) -> Any:
-    """Head for an end or, if every action may end, for the best reward. All arrays have a lane."""
+    """Head for an end or, if every action may end, for the best reward."""
     if reward.shape[1] == 1 or np.isnan(reward).any():
         return otherwise
-    reward = reward[..., 0]
     paid = np.where(matrix.product(np.ones(len(reward), reward.dtype)) < 1 - _LEAK, reward, -np.inf)
     top = paid.max(1)
     targets = top == top.max() if (paid == reward).all() else top > -np.inf
     heading = graph.toward(matrix.tidy, reward, targets)
-    policy = np.where(targets, paid.argmax(1), np.where(heading < 0, otherwise[:, 0], heading))
-    return policy.astype(np.int32)[:, None]
+    policy = np.where(targets, paid.argmax(1), np.where(heading < 0, otherwise, heading))
+    return policy.astype(np.int32)
 
 
 def sweep_ahead(matrix: Any, reward: Any, policy: Any, now: Series, proposal: Any) -> Any:
-    """A convergent policy, or else `proposal`, which is the round's own. Without lanes."""
+    """A convergent policy, or else `proposal`, which is the round's own."""
     return matrix.memo.setdefault("ahead", _Lookahead()).improve(
         matrix, reward, policy, now, proposal
     )
@@ -82,12 +81,12 @@ class _Lookahead:
             return proposal
         # Among many near ties, rounding alone would bring a few switches in every round.
         noise = np.minimum(np.finfo(float).eps * now.spread, _MOST_NOISE * now.size)
-        return policy if (later.total[:, 0] <= now.total + noise).all() else found
+        return policy if (later.total <= now.total + noise).all() else found
 
 
 def _evaluate(matrix: Compressed, reward: Reward, policy: Policy) -> Series:
     paid = np.where(policy == STOP, -1, reward[np.arange(len(policy)), policy])
-    return matrix.take(policy).series(paid[:, None])
+    return matrix.take(policy).series(paid)
 
 
 def _or_heading(
@@ -102,8 +101,8 @@ def _or_heading(
     heading = graph.toward(matrix.tidy, reward, targets)
     heading = np.where(heading < 0, policy, heading)
     found = _evaluate(matrix, reward, heading)
-    better = ~found.failed[:, 0] & (found.total[:, 0] > utility + margin)
-    return np.where(better, heading, policy), np.where(better, found.total[:, 0], utility)
+    better = ~found.failed & (found.total > utility + margin)
+    return np.where(better, heading, policy), np.where(better, found.total, utility)
 
 
 class _Sweeper:

@@ -1,40 +1,42 @@
-"""Good policies by cheap means, which save rounds of policy iteration. All of it has lanes.
+"""Good policies by cheap means, which save rounds of policy iteration.
 
 Nothing here is trusted: policy iteration evaluates and judges every policy that comes of it.
 """
 
 import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgamma.linalg.iterative import Iterative, laneless
-from jaxgamma.linalg.lanes import best, choose, first_near_best, total
-from jaxgamma.linalg.matrix import Product, Series
-from jaxgamma.runtime.backend import on_host, xp
+from jaxgamma.linalg.iterative import Iterative
+from jaxgamma.linalg.lanes import best, choose, first_near_best, some, total
+from jaxgamma.linalg.matrix import Product, Series, is_modest
+from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import either, norm, repeat, times
-from jaxgamma.runtime.storage import Storage
-from jaxgamma.solvers.discounted.problem import Problem, Start
+from jaxgamma.runtime.plan import Plan, Solver, Storage
+from jaxgamma.solvers.discounted.problem import MARGIN, Problem, Start
 
 _LOG = logging.getLogger("jaxgamma.rounds")
-_CYCLE = 4  # Sweeps from one extrapolation to the next.
+_CYCLE = 4  # Backups from one extrapolation to the next.
+_NEAR = 1e-3  # A cycle that changes the utility by less than this share is the last.
 
 
 _ROUGH_ROUNDS = 30
 _EXPLOSION = 1000  # A residual that grows by this factor belongs to a divergent policy.
 
 
-def warm_start(matrix: Any, reward: Float[Array, "S A B"], initial: Array | None = None) -> Start:
+def warm_start(matrix: Any, reward: Float[Array, "S A *B"], initial: Array | None = None) -> Start:
     """Available actions. `initial` is the user's guess of the policy, or of its utility."""
     if initial is not None and xp.issubdtype(initial.dtype, xp.integer):
         return Start(available_or_best(reward, initial))
-    utility = None if initial is None else xp.where(xp.isfinite(initial), initial, 0)
+    utility = None if initial is None else xp.where(is_modest(initial), initial, 0)
     if matrix.storage == Storage.DENSE:
-        cycles = (
-            1 if len(reward) <= 8 else 2
-        )  # The larger the model, the more an elimination costs.
-        utility = extrapolated(matrix, reward, cycles) if utility is None else utility
-        return Start(greedy(matrix, reward, utility))
+        if utility is None:
+            utility = extrapolated(
+                lambda u: best(reward + matrix.apply(u))[0], best(reward)[0], matrix.plan
+            )
+        return Start(greedy(matrix, reward, utility), utility)
     if not matrix.uses_scipy or (matrix.is_wide() and matrix.factor.max() < 1 - 1e-6):
         return _by_rough_solves(matrix, reward, utility)
     from jaxgamma.solvers.discounted.thin_models import heading_for_an_end  # It imports SciPy.
@@ -44,61 +46,53 @@ def warm_start(matrix: Any, reward: Float[Array, "S A B"], initial: Array | None
 
 
 def look_ahead(problem: Problem, policy: Array, series: Series, proposal: Array) -> Array:
-    """The policy to evaluate after this one: `proposal`, or on a thin model a better one."""
-    if on_host():
-        _LOG.debug("%d states switched", (proposal != policy).sum())
+    """On the host, the next policy to evaluate: `proposal`, or on a thin model a better one."""
+    _LOG.debug("%d states switched", (proposal != policy).sum())
     if not problem.matrix.uses_scipy or (proposal == policy).all():
         return proposal
     from jaxgamma.solvers.discounted.thin_models import sweep_ahead
 
-    return sweep_ahead(problem.matrix, *laneless((problem.reward, policy, series, proposal)))[
-        :, None
-    ]
+    return sweep_ahead(problem.matrix, problem.reward, policy, series, proposal)
 
 
 def available_or_best(
-    reward: Float[Array, "S A B"], action: Int[Array, "S B"]
-) -> Int[Array, "S B"]:
+    reward: Float[Array, "S A *B"], action: Int[Array, "S *B"]
+) -> Int[Array, "S *B"]:
     """Each state's action if it is available, and otherwise the one that pays most."""
     return xp.where(choose(reward > -xp.inf, action), action.astype(xp.int32), best(reward)[1])
 
 
-def greedy(
-    matrix: Product, reward: Float[Array, "S A B"], utility: Array, tie: int | None = None
-) -> Int[Array, "S B"]:
-    """The best action in each state if `utility` follows; an available one whatever it holds."""
-    limit = xp.finfo(utility.dtype).max ** 0.5
-    q = reward + matrix.apply(xp.where(xp.abs(utility) < limit, utility, 0))
-    return available_or_best(reward, best(q)[1] if tie is None else first_near_best(q, tie))
-
-
-class _Sweeps(NamedTuple):
-    latest: Float[Array, "S B"]
-    previous: Float[Array, "S B"]
-    earlier: Float[Array, "S B"]
+def greedy(matrix: Product, reward: Float[Array, "S A *B"], utility: Array) -> Int[Array, "S *B"]:
+    """The first best action in each state if `utility` follows. It is always an available one."""
+    return available_or_best(reward, first_near_best(reward + matrix.apply(utility), 2 * MARGIN))
 
 
 def extrapolated(
-    matrix: Product, reward: Float[Array, "S A B"], cycles: int
-) -> Float[Array, "S B"]:
-    """A few Bellman sweeps, extrapolated as a geometric series. They save whole eliminations."""
+    backup: Callable[[Array], Array], start: Array, plan: Plan
+) -> Float[Array, "S *B"]:
+    """A few Bellman backups, extrapolated as a geometric series. They save whole eliminations."""
+    if plan.on_gpu:  # There, a backup takes as many launches as an elimination does.
+        return xp.zeros_like(start)
 
-    def sweep(_: Array, sweeps: _Sweeps) -> _Sweeps:
-        latest = best(reward + matrix.apply(sweeps.latest))[0]
-        return _Sweeps(latest, sweeps.latest, sweeps.previous)
-
-    def cycle(_: Array, utility: Array) -> Array:
-        latest, previous, earlier = times(_CYCLE, sweep, _Sweeps(utility, utility, utility))
+    def cycle(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        utility, left = state
+        first = utility, utility, utility
+        latest, previous, earlier = times(_CYCLE, lambda _, x: (backup(x[0]), *x[:2]), first)
         change, before = latest - previous, previous - earlier
         ratio = total(change * before) / total(before * before)
-        return previous + change / (1 - xp.where(ratio > 0, xp.minimum(ratio, 0.99), 0))
+        found = previous + change / (1 - xp.where(ratio > 0, xp.minimum(ratio, 0.99), 0))
+        found = xp.where(is_modest(found), found, 0)
+        return found, xp.where(some(xp.abs(found - utility) > _NEAR * xp.abs(found)), left - 1, 0)
 
-    return times(cycles, cycle, best(reward)[0])
+    # A backup of a shared tile costs little beside factorising its models one by one.
+    most = 1 + len(start) // 8 if plan.solver is Solver.SHARED else 1 + (len(start) > 14)
+    first = start, xp.full_like(start[0], most, xp.int32)
+    return (cycle(first) if most == 1 else repeat(lambda state: state[1] > 0, cycle, first))[0]
 
 
 class _Rough(NamedTuple):
     start: Start
-    gain: Float[Array, "S 1"]
+    gain: Float[Array, " S"]
     """What a backup adds to the utility."""
     moving: Bool[Array, ""]
     rounds: Int[Array, ""]

@@ -115,7 +115,7 @@ def _first_policy(process: Process, matrix: Compressed) -> Policy:
     """One that is sure to end."""
     paid = np.where(process.ending > 0, process.reward, -np.inf)
     if (paid == process.reward).all():
-        return warm_start(matrix, process.reward[..., None]).policy[:, 0]
+        return warm_start(matrix, process.reward).policy
     ends = paid.max(1) > -np.inf
     return np.where(ends, paid.argmax(1), graph.toward(process.rows, process.reward, ends))
 
@@ -150,7 +150,7 @@ def _error(process: Process, matrix: Compressed, utility: Vector, policy: Policy
     """The two tests of `discounted.bounds`, with û and the two widths kept apart."""
     (gain, doubt), eta = process.gains(utility), process.rounding
     taken, paid = matrix.take(policy), chosen(gain, policy)
-    reach = taken.series(abs(paid[:, None]) + chosen(doubt, policy)[:, None])
+    reach = taken.series(abs(paid) + chosen(doubt, policy))
     if reach.failed.any():
         return np.full_like(utility, np.inf)
 
@@ -161,8 +161,8 @@ def _error(process: Process, matrix: Compressed, utility: Vector, policy: Policy
         """What û + width may gain at most, or lose, beyond `gain`."""
         return doubt + 2 * eta * (abs(width)[:, None] + matrix.apply(abs(width)))
 
-    size = reach.size[:, 0]
-    below = taken.series((paid - chosen(room(size), policy))[:, None]).total[:, 0]
+    size = reach.size
+    below = taken.series(paid - chosen(room(size), policy)).total
     if not (paid + taken.apply(below) - below >= chosen(slack(below), policy)).all():
         return np.full_like(utility, np.inf)
 

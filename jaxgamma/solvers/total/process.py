@@ -9,12 +9,12 @@ from scipy.sparse import csr_array
 from jaxgamma.linalg import graph
 from jaxgamma.linalg.compressed import Compressed
 from jaxgamma.linalg.graph import Pairs, States
-from jaxgamma.linalg.iterative import SPARE_TERMS, laneless
+from jaxgamma.linalg.iterative import SPARE_TERMS
 from jaxgamma.model.dynamics import leak, require_rows
 from jaxgamma.model.mdp import MDP
-from jaxgamma.solvers.discounted.iteration import Outcome
+from jaxgamma.solvers.discounted.iteration import Outcome, iterate
 from jaxgamma.solvers.discounted.problem import Problem, Start
-from jaxgamma.solvers.discounted.ties import best_policy
+from jaxgamma.solvers.discounted.second_look import optimise_closely
 
 Vector = Float[np.ndarray, " S"]
 ByPair = Float[np.ndarray, "S A"]
@@ -135,10 +135,16 @@ def chosen(x: ByPair, policy: Policy) -> Vector:
 def improve(
     matrix: Compressed, reward: ByPair, policy: Policy, max_steps: int, may_loop: bool = False
 ) -> Outcome:
-    """Policy iteration, without lanes."""
-    problem = Problem(matrix, reward[..., None], matrix.rounding(), np.ones(1, bool))
-    start = Start(policy.astype(np.int32)[:, None])
-    return laneless(best_policy(problem, start, max_steps, np.full(1, may_loop)))
+    """Policy iteration."""
+    problem, start = (
+        Problem(matrix, reward, matrix.rounding(), np.True_),
+        Start(policy.astype(np.int32)),
+    )
+    return (
+        optimise_closely(problem, start, max_steps, True).found
+        if may_loop
+        else iterate(problem, start, max_steps)
+    )
 
 
 def process_of(mdp: MDP, visit_terminal: bool = False) -> Process:

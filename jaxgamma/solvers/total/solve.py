@@ -18,8 +18,8 @@ from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import is_cheap_to_read, to_host
+from jaxgamma.runtime.plan import Place
 from jaxgamma.runtime.primitive import tiled
-from jaxgamma.runtime.routes import Needs
 from jaxgamma.solvers.arguments import check_limits
 from jaxgamma.solvers.discounted.evaluation import backup, with_derivative
 from jaxgamma.solvers.discounted.solve import solve
@@ -59,7 +59,7 @@ def solve_total(mdp: MDP, *, max_steps: Any = None) -> Solution:
         if plain:  # Every policy ends, so an Operator's rows need not be found.
             return solve(mdp, max_steps=max_steps)
     limit = check_limits(mdp, None, max_steps)[1]
-    return with_names_of(mdp, run(_solve_total, mdp, limit, needs=Needs.NUMPY))
+    return with_names_of(mdp, run(_solve_total, mdp, limit, needs=Place.NUMPY))
 
 
 def _refuse_growth(mdp: MDP) -> None:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.model.mdp import MDP
 from jaxgamma.runtime.control import repeat
 from jaxgamma.runtime.kernels import Kernel
-from jaxgamma.runtime.method import SMALL, Method
+from jaxgamma.runtime.plan import SMALL, Plan
 from jaxgamma.runtime.primitive import tiled
 
 
@@ -65,48 +65,46 @@ def unroll(matrix: Float[Array, "S S"], eta: float) -> Unrolled:
 
 
 class _Doubling(NamedTuple):
-    power: Float[Array, "S S B"]
-    series: Float[Array, "S S B"]
-    running: Bool[Array, " B"]
+    power: Float[Array, "S S *B"]
+    series: Float[Array, "S S *B"]
+    running: Bool[Array, "*B"]
     steps: Int[Array, ""]
-    top: Float[Array, " B"]
+    top: Float[Array, "*B"]
     """The largest entry of the power."""
-    growth: Float[Array, " B"]
+    growth: Float[Array, "*B"]
     """By how much the last doubling before saturation multiplied `top`."""
-    length: Float[Array, " B"]
+    length: Float[Array, "*B"]
     """The steps that that doubling added."""
 
 
-def _unroll(matrix: Float[Array, "S S B"], doublings: Array, method: Method) -> Unrolled:
-    size, cap = len(matrix), ceiling(matrix)
+def _unroll(plan: Plan, matrix: Float[Array, "S S *B"], doublings: Array) -> Unrolled:
+    size, cap, lanes = len(matrix), ceiling(matrix), matrix.shape[2:]
 
     def product(a: Array, b: Array) -> Array:
-        if a.shape[-1] == 1:
-            return method.dot(a[..., 0], b[..., 0])[..., None]
-        if size > SMALL:
-            return jnp.einsum("ijb,jkb->ikb", a, b, precision="highest")
+        if not lanes:
+            return plan.dot(a, b)
         return functools.reduce(jnp.add, (a[:, j, None] * b[j][None] for j in range(size)))
 
     def capped(a: Array, b: Array, plus: Array | None = None) -> Array:
         return jnp.minimum(product(a, b) if plus is None else product(a, b) + plus, cap)
 
     def largest(entries: Array) -> Array:
-        """Of `[N,B]`. Up to `SMALL` states, XLA vectorises this only if it is written out."""
-        if size > SMALL:
-            return entries.max(0)
-        rows = functools.reduce(jnp.maximum, entries.reshape(size, -1, entries.shape[-1]))
+        """Along the first axis. With lanes, XLA vectorises this only if it is written out."""
+        if not lanes:
+            return entries.max()
+        rows = functools.reduce(jnp.maximum, entries.reshape(size, -1, *lanes))
         return functools.reduce(jnp.maximum, rows)
 
     # A lane that has finished is squared on with the others, which changes nothing that counts.
     def double(old: _Doubling) -> _Doubling:
-        kernel = method.materialize if matrix.shape[-1] > 1 else operator.call
+        kernel = plan.materialize if lanes else operator.call
         series = kernel(lambda p, s: capped(p, s, s), old.power, old.series)
         power = kernel(lambda p: capped(p, p), old.power)
         # What is left of the series is Mᴺ times the whole. Once a state's returns to itself have
         # saturated they never come down, and only the entries that are still on their way matter.
-        entries, faded = power.reshape(size * size, -1), jnp.finfo(power.dtype).tiny ** 0.25
+        entries, faded = power.reshape(size * size, *lanes), jnp.finfo(power.dtype).tiny ** 0.25
         top = kernel(largest, entries)
-        exploded = kernel(largest, series.reshape(size * size, -1)[:: size + 1]) >= cap
+        exploded = kernel(largest, series.reshape(size * size, *lanes)[:: size + 1]) >= cap
         moving = kernel(lambda x: largest(jnp.where(x < cap, x, 0)), entries)
         running = old.running & (jnp.where(exploded, moving, top) > faded)
         measured = old.running & (old.top > 0) & (top < cap)
@@ -120,17 +118,19 @@ def _unroll(matrix: Float[Array, "S S B"], doublings: Array, method: Method) -> 
             jnp.where(measured, jnp.exp2(old.steps.astype(top.dtype)), old.length),
         )
 
-    identity = jnp.broadcast_to(jnp.eye(size, dtype=matrix.dtype)[..., None], matrix.shape)
-    top = matrix.reshape(size * size, -1).max(0)
+    identity = jnp.broadcast_to(
+        jnp.eye(size, dtype=matrix.dtype)[(..., *[None] * len(lanes))], matrix.shape
+    )
+    top = matrix.max((0, 1))
     start = _Doubling(matrix, identity, doublings > 0, jnp.int32(0), top, top, jnp.ones_like(top))
-    end = repeat(lambda state: state.running, double, start, like=matrix)
+    end = repeat(lambda state: state.running.any(), double, start, like=matrix)
     return Unrolled(end.power, end.series, end.growth ** (1 / end.length))
 
 
 _UNROLL = Kernel(
     _unroll,
     Unrolled._make(["float S S", "float S S", "float"]),
-    lambda method, *args: (*args, method),
+    takes_plan=True,
 )
 
 

@@ -17,10 +17,9 @@ from jaxgamma.model.dynamics import in_full, require_rows
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.sampling import simplex
 from jaxgamma.runtime.compiling import bounded_jit
-from jaxgamma.runtime.control import highest, norm
-from jaxgamma.runtime.method import Method
+from jaxgamma.runtime.control import either, highest, norm, when
+from jaxgamma.runtime.plan import planned_platform
 from jaxgamma.runtime.random_numbers import uniform
-from jaxgamma.runtime.routes import Place, Route, force_route, forced
 from jaxgamma.solvers.discounted.admissibility import Certificate, certify
 from jaxgamma.verification.claims.by_iteration import (
     ceiling,
@@ -53,11 +52,13 @@ class Variant(NamedTuple):
 
     number: Array
     ways: tuple[str, ...]
-    method: Method
 
     def wrongly(self, way: str, wrong: Callable[[], T], right: T) -> T:
         """`right`, unless this run is trying the variant that is wrong in that way."""
-        return self.method.branch(self.number == 1 + self.ways.index(way), wrong, right)
+        is_tried = self.number == 1 + self.ways.index(way)
+        if planned_platform() == "gpu":  # There, a branch makes the host wait.
+            return either(is_tried, wrong(), right)
+        return when(is_tried, wrong, right)
 
 
 class Case(NamedTuple):
@@ -166,9 +167,8 @@ def suite_claims(
             raise TypeError("The paper's claims are about one MDP at a time, with no batch axes.")
         require_rows(model, "Checking the paper's claims")
         model = in_full(model)  # The successor matrix and the sums are dense anyway.
-        variant = Variant(number, tuple(way for _, way in variants), forced().method())
-        with force_route(Route(Place.TRACED, fast=False)):  # `public_calls.py` checks the others.
-            case, checks, own_features = examine(model, key, variant)
+        variant = Variant(number, tuple(way for _, way in variants))
+        case, checks, own_features = examine(model, key, variant)
         # An invalid model would otherwise pass for an inadmissible one, and be skipped in silence.
         invalid = case.certificate.policy[0] < 0
         checks = {

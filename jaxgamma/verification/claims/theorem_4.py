@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgamma.runtime.control import highest, norm, repeat, times
 from jaxgamma.runtime.kernels import Kernel
-from jaxgamma.runtime.method import SMALL
+from jaxgamma.runtime.plan import SMALL, Plan
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.verification.claims.by_iteration import ceiling, expect, mix, reaching
 from jaxgamma.verification.claims.case import RESOLUTION, Case, compare
@@ -157,7 +157,7 @@ def _span(case: Case, utilities: _Deviations, changeable: Bool[Array, " S"]) -> 
         return _Rank(rest, state.pending & ~taken, length > clear)
 
     start = _Rank(rows, ~choice, ~broken)
-    found = repeat(lambda state: state.pending & state.independent, project_out, start)
+    found = repeat(lambda state: state.pending.any() & state.independent, project_out, start)
     return Hypothesis(found.independent, broken)
 
 
@@ -209,11 +209,13 @@ def solve_recursion(matrix: Float[Array, "S S"], reward: Float[Array, " S"]) -> 
     return tiled(_SOLVE, reward, matrix, reward)
 
 
-def _solve(matrix: Float[Array, "S S B"], reward: Float[Array, "S B"]) -> Float[Array, "S B"]:
-    size, lanes = reward.shape
+def _solve(plan: Plan, matrix: Float[Array, "S S *B"], reward: Float[Array, "S *B"]) -> Array:
+    size = len(reward)
+    if reward.ndim == 1 and plan.width == 1 and size > SMALL:
+        return jnp.linalg.solve(jnp.eye(size, dtype=matrix.dtype) - matrix, reward)
+    if reward.ndim == 1:
+        return _solve(plan, matrix[..., None], reward[:, None])[:, 0]
     system = jnp.eye(size, dtype=matrix.dtype)[..., None] - matrix
-    if lanes == 1 and size > SMALL:
-        return jnp.linalg.solve(system[..., 0], reward)
     rows = jnp.arange(size, dtype=jnp.int32)[:, None]
 
     # Each lane has its own pivot, so rows stay where they are, and note the column they solved.
@@ -231,4 +233,4 @@ def _solve(matrix: Float[Array, "S S B"], reward: Float[Array, "S B"]) -> Float[
     return jnp.where(solved[None] == rows[..., None], system[None, :, size], 0).sum(1)
 
 
-_SOLVE = Kernel(_solve, "float S")
+_SOLVE = Kernel(_solve, "float S", takes_plan=True)

@@ -15,7 +15,6 @@ from jaxtyping import Array
 
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.runtime.control import highest
-from jaxgamma.runtime.routes import forced
 from jaxgamma.runtime.user_functions import for_each
 from jaxgamma.verification.claims.check import Claim, entries
 from jaxgamma.verification.falsify.trials import Trial, is_real, pick
@@ -96,7 +95,7 @@ def judging(claim: Claim, with_slope: bool) -> Callable[[Trial, Array, Array], J
                 *found, lax.cond(slope_wanted, lambda: pull(jnp.ones_like(value))[0], lambda: flat)
             )
 
-        return for_each(jax.jit(one), (trials, by_ratio), forced().method())
+        return for_each(jax.jit(one), (trials, by_ratio))
 
     return judge
 

@@ -12,8 +12,8 @@ from jaxgamma.model.mdp import MDP
 from jaxgamma.model.sampling import FAMILIES, planted_discount, shape_family
 from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.compiling import KEEP_NAN, UNOPTIMISED, known_options
+from jaxgamma.runtime.plan import planned_platform
 from jaxgamma.runtime.random_numbers import repeatable
-from jaxgamma.runtime.routes import force_route, forced
 from jaxgamma.runtime.user_functions import for_each
 from jaxgamma.verification.claims.check import Inputs
 from jaxgamma.verification.run.population import HARD_BASES, Draws, Sampler, assemble, hard_model
@@ -110,9 +110,7 @@ def _with_keys(draw: Inputs, key_data: np.ndarray, models: Any) -> Any:
         return jax.tree.map(jnp.asarray, draw(repeatable(row[0]), row[1]))
 
     rows = key_data, models
-    return jax.device_get(
-        lower_for_few_calls(lambda x: for_each(one, x, forced().method()), rows).compile()(rows)
-    )
+    return jax.device_get(lower_for_few_calls(lambda x: for_each(one, x), rows).compile()(rows))
 
 
 def _built_in(generator: np.random.Generator, size: Size, population: str | None) -> list[Trial]:
@@ -138,6 +136,5 @@ def _built_in(generator: np.random.Generator, size: Size, population: str | None
 
 def lower_for_few_calls(f: Callable[..., Any], *args: Any) -> jax.stages.Lowered:
     """For a program that is compiled at many sizes, and runs briefly at each."""
-    options = None if forced().method().on_gpu else known_options(KEEP_NAN | UNOPTIMISED)
-    with force_route(written_out=False):
-        return jax.jit(f, compiler_options=options).lower(*args)
+    options = None if planned_platform() == "gpu" else known_options(KEEP_NAN | UNOPTIMISED)
+    return jax.jit(f, compiler_options=options).lower(*args)

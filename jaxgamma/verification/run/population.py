@@ -19,7 +19,7 @@ from jaxgamma.model.mdp import MDP
 from jaxgamma.model.sampling import FAMILIES, draw, planted_discount
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import mark_varying
-from jaxgamma.runtime.method import Method
+from jaxgamma.runtime.plan import Plan
 from jaxgamma.runtime.random_numbers import key_from_seed, normal, uniform
 from jaxgamma.runtime.user_functions import FrozenFunction, freeze
 
@@ -115,7 +115,7 @@ class Population:
 
     name: str = dataclasses.field(compare=False)
     families: tuple[str, ...] = dataclasses.field(compare=False)
-    sample: Callable[[PRNGKeyArray, int, int, Array, Method], Any] | None
+    sample: Callable[[PRNGKeyArray, int, int, Array, Plan], Any] | None
     """None where the models are given."""
     number: int = dataclasses.field(default=0, compare=False)
     """Populations with one `sample` have as many families each, and share a compiled program, to
@@ -159,9 +159,7 @@ def assemble(
     )
 
 
-def _admissible(
-    key: PRNGKeyArray, n_states: int, n_actions: int, family: Array, method: Method
-) -> MDP:
+def _admissible(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array, plan: Plan) -> MDP:
     transition, reward, contraction, log_weights = draw(key, n_states, n_actions, family, float)
     discount = planted_discount(contraction, jnp.exp(log_weights), transition)
     return assemble(transition, reward, discount)
@@ -186,12 +184,12 @@ def _draws(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array) -> D
     )
 
 
-def _hard(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array, method: Method) -> MDP:
+def _hard(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array, plan: Plan) -> MDP:
     return assemble(*hard_model(_draws(key, n_states, n_actions, family), family - len(_EVERY)))
 
 
 def _default_or_hard(
-    key: PRNGKeyArray, n_states: int, n_actions: int, family: Array, method: Method
+    key: PRNGKeyArray, n_states: int, n_actions: int, family: Array, plan: Plan
 ) -> MDP:
     def hard(drawn: Draws, family: Array) -> MDP:
         parts = hard_model(drawn, family - len(_EVERY))
@@ -200,17 +198,17 @@ def _default_or_hard(
 
     drawn = _draws(key, n_states, n_actions, family)
     return lax.cond(
-        family < len(_EVERY), functools.partial(_either_side, method), hard, drawn, family
+        family < len(_EVERY), functools.partial(_either_side, plan), hard, drawn, family
     )
 
 
-def _either_side(method: Method, drawn: Draws, family: Array) -> MDP:
+def _either_side(plan: Plan, drawn: Draws, family: Array) -> MDP:
     def of(name: str) -> Array:
         return family == _EVERY.index(name)
 
     transition, reward, contraction, log_weights, (level, side, depth), _ = drawn
     n_states, n_actions = reward.shape
-    noise = method.materialize(lambda x: jnp.exp(0.4 * x), drawn.noise)
+    noise = plan.materialize(lambda x: jnp.exp(0.4 * x), drawn.noise)
     first = (jnp.arange(n_states) == 0)[:, None]
 
     # Most discounts know nothing of the boundary. Others have a planted radius: far from 1 with
@@ -233,7 +231,7 @@ def _either_side(method: Method, drawn: Draws, family: Array) -> MDP:
     ending = jnp.where(terminal, 1, jnp.where(of("episodic") & (side < 0.5), 0.3 * depth, 0))[
         ..., None
     ]
-    transition = method.materialize(
+    transition = plan.materialize(
         lambda t, ending, keep: ((1 - ending) * t + ending * first.T[None]) * keep[..., None],
         *(transition, ending, available),
     )
@@ -241,7 +239,7 @@ def _either_side(method: Method, drawn: Draws, family: Array) -> MDP:
     discount = jnp.where(of("episodic"), 1, discount)
 
     by_next_state = jnp.where(of("transition"), noise[:, 0], 1)[None, None]
-    discount = method.materialize(jnp.multiply, discount[..., None], by_next_state)
+    discount = plan.materialize(jnp.multiply, discount[..., None], by_next_state)
     return mark_varying(assemble(transition, reward, discount, available, terminal[:, 0]), drawn)
 
 

@@ -180,7 +180,7 @@ class _Counter:
         seen = [(self.resumed.tallied(name), self.resumed.covered(name)) for name in names]
         extensions = tuple(tuple(self.statements[name].extensions) for name in names)
         limits = np.array([first, end, self.resumed.examined]), np.array(seen)
-        if stream.method.on_gpu:
+        if stream.platform == "gpu":
             sums = jax.device_get(
                 _sums_on_device(stream.static(), extensions, results[:3], *limits)
             )

@@ -28,11 +28,10 @@ from jaxgamma.runtime.compiling import (
     known_options,
 )
 from jaxgamma.runtime.machine import free_memory, require_memory
-from jaxgamma.runtime.method import PLAIN, Method
 from jaxgamma.runtime.parallel import on_each_device
 from jaxgamma.runtime.placement import cast, untransformed
+from jaxgamma.runtime.plan import PLAIN, Call, Plan, force_route, make_plan, planned_platform
 from jaxgamma.runtime.random_numbers import key_from_seed
-from jaxgamma.runtime.routes import force_route, forced
 from jaxgamma.runtime.tiles import map_tiles
 from jaxgamma.runtime.user_functions import FrozenFunction, for_each, freeze
 from jaxgamma.solvers.discounted.radius import spectral_radius
@@ -88,17 +87,20 @@ class Stream:
     width: int = 1
     """Instances in a tile."""
     record: Record = False
-    method: Method = dataclasses.field(default_factory=lambda: forced().method())
+    platform: str = dataclasses.field(default_factory=planned_platform)
+
+    @property
+    def plan(self) -> Plan:
+        entries = self.n_states**2 * self.n_actions
+        return make_plan(Call(_GPU_WIDTH, self.n_states, entries, self.platform))
 
     def with_tiles(self) -> "Stream":
         """With the tiles that suit the platform. They do not depend on the number of instances."""
-        width = self.method.tile_width(self.n_states, self.n_states**2 * self.n_actions)
-        if self.method.on_gpu:  # There, one program serves short runs and long ones.
-            return dataclasses.replace(self, width=min(width, _GPU_WIDTH), is_short=False)
-        if self.is_short:
-            short = dataclasses.replace(self.method, written_out=False)
-            return dataclasses.replace(self, width=min(width, _SHORT_RUN_WIDTH), method=short)
-        return dataclasses.replace(self, width=width)
+        if self.platform == "gpu":  # There, one program serves short runs and long ones.
+            return dataclasses.replace(self, width=min(self.plan.width, _GPU_WIDTH), is_short=False)
+        return dataclasses.replace(
+            self, width=min(self.plan.width, _SHORT_RUN_WIDTH) if self.is_short else self.plan.width
+        )
 
     @property
     def tiles(self) -> int:
@@ -138,8 +140,8 @@ class Stream:
             cast(family, np.int32),
             cast(self.population.number, np.int32),
         )
-        bare = Stream((), self.population, self.n_states, self.n_actions, method=PLAIN)
-        draw = _draw_once if untransformed() and not self.method.on_gpu else _draw
+        bare = Stream((), self.population, self.n_states, self.n_actions, platform="any")
+        draw = _draw_once if untransformed() and self.platform == "cpu" else _draw
         return draw(bare, self.given, key_from_seed(seed), *numbers)
 
     def chunks(self, seed: int, start: int, stop: int, variant: int = 0) -> Iterator[Chunk]:
@@ -245,7 +247,11 @@ def _draw(
         return given[index % len(given)], for_claims
     family = family + number * len(stream.population.families)
     model = stream.population.sample(
-        for_model, stream.n_states, stream.n_actions, family, stream.method
+        for_model,
+        stream.n_states,
+        stream.n_actions,
+        family,
+        PLAIN if stream.platform == "any" else stream.plan,
     )
     return model, for_claims
 
@@ -256,9 +262,9 @@ _draw_once = bounded_jit(_draw, 1, **KEEP_NAN, **UNOPTIMISED)
 def _compile(stream: Stream, tree: Any, given: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
     starts, key = np.zeros(jax.local_device_count(), np.int64), jax.eval_shape(key_from_seed, 0)
     options = _CPU_COMPILER_OPTIONS | (UNOPTIMISED if stream.is_short else {})
-    options = {} if stream.method.on_gpu else known_options(options)
+    options = {} if stream.platform == "gpu" else known_options(options)
     program = on_each_device(examine_share(stream), n_shared=4, compiler_options=options)
-    with force_route(platform=stream.method.platform, written_out=stream.method.written_out):
+    with force_route(platform=stream.platform):
         traced = program.trace(
             starts, tree.unflatten(given), key, np.int64(0), np.zeros(2, np.int32)
         )
@@ -295,16 +301,16 @@ def examine_share(stream: Stream) -> Callable[..., Any]:
     def share(start: Array, given: Any, key: PRNGKeyArray, stop: Array, choices: Array) -> Any:
         def examine_tile(indices: Array) -> Any:
             args = (indices[0] % families).astype(jnp.int32), given, key, choices
-            return for_each(lambda index: examine(index, *args), indices, stream.method)
+            return for_each(lambda index: examine(index, *args), indices)
 
         indices = start[0] + stream.places(stream.share)  # A tile holds one family.
-        if stream.method.on_gpu:  # Each launch and each wait then serves all the tiles.
+        if stream.platform == "gpu":  # Each launch and each wait then serves all the tiles.
             args = indices, (indices % families).astype(jnp.int32), given, key, choices
             return jax.vmap(examine, (0, 0, None, None, None))(*args)
         # Tiles that lie wholly past the end are left out.
         rows, rest = jnp.divmod(stop - start[0], families * stream.width)
         needed = jnp.clip(rows * families + jnp.minimum(rest, families), 0, stream.tiles)
-        return map_tiles(examine_tile, [indices], stream.width, stream.method, needed)
+        return map_tiles(examine_tile, [indices], Plan(width=stream.width), needed)
 
     return share
 
