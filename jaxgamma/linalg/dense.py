@@ -92,8 +92,11 @@ class Dense(Matrix):
             return super().is_sound()
         if self.plan.solver is not Solver.LANES:
             return entries.min() >= 0
-        columns = (entries[..., j, :] for j in range(len(entries)))
-        return (functools.reduce(xp.minimum, columns) >= 0).all(range(entries.ndim - 2))
+
+        def least(x: Array) -> Array:
+            return functools.reduce(xp.minimum, (x[..., j, :] for j in range(len(x))))
+
+        return (self.plan.materialize(least, entries, like=self.factor) >= 0).all((0, 1))
 
     def series(self, b: Array, *options: Any, **named: Any) -> Series:
         return Followed(self).series(b, *options, **named)

@@ -23,6 +23,7 @@ from jaxgamma.runtime.control import each_column
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.plan import Storage
 from jaxgamma.runtime.primitive import tiled
+from jaxgamma.runtime.rules import with_rule
 from jaxgamma.runtime.storage import stored_in
 
 T = TypeVar("T")
@@ -130,31 +131,14 @@ def fixed_point(f: Backup, params: Any, u: Vector, factors: Factors | None = Non
     `f` returns its value and its derivative in u, a matrix whose series converges. It must not
     close over traced values. With the `factors` of that matrix, nothing is factorised again.
     """
-    return u if on_host() else _fixed_point(f, params, u, factors)
 
+    def rule(jvp: Any, params: Any, u: Vector) -> Vector:
+        _, change, matrix = jvp(lambda params: f(params[0], u), has_aux=True)
+        return linear_solve(matrix, change, params[1])
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _fixed_point(f: Backup, params: Any, u: Vector, factors: Factors | None) -> Vector:
-    return u
-
-
-@_fixed_point.defjvp
-def _fixed_point_jvp(f: Any, primals: Any, tangents: Any) -> tuple[Vector, Vector]:
-    params, u = primals[0], _fixed_point(f, *primals)
-    _, change, matrix = jax.jvp(lambda p: f(p, u), (params,), (tangents[0],), has_aux=True)
-    return u, linear_solve(matrix, change, primals[2])
+    return with_rule(rule, (params, factors), u)
 
 
 def with_derivatives_of(f: Callable[[Any], T], params: Any, value: T) -> T:
     """`value`, with the derivatives of `f(params)`. Only a derivative pays for calling `f`."""
-    return value if on_host() else _borrowing(f, params, value)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _borrowing(f: Callable[[Any], Any], params: Any, value: Any) -> Any:
-    return value
-
-
-@_borrowing.defjvp
-def _borrowing_jvp(f: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _borrowing(f, *primals), jax.jvp(f, primals[:1], tangents[:1])[1]
+    return with_rule(lambda jvp, *_: jvp(f)[1], params, value)

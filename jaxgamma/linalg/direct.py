@@ -9,13 +9,14 @@ from typing import Any
 
 from jaxtyping import Array, Bool, Float
 
-from jaxgamma.linalg.elimination import eliminate, invert_small, solve_small
+from jaxgamma.linalg.elimination import eliminate, invert_small, solve_entry_by_entry, solve_small
 from jaxgamma.linalg.factors import Factors, factorise, substitute
-from jaxgamma.linalg.lanes import every, matvec, some, total
+from jaxgamma.linalg.lanes import every, largest, matvec, some
 from jaxgamma.linalg.matrix import (
     SINGULAR,
     Cause,
     Series,
+    floored,
     is_modest,
     is_singular,
     ordinary_horizon,
@@ -39,32 +40,35 @@ def is_short(horizon: Vector, leak: Vector | None) -> States:
 def directly(matrix: Any, b: Vector, magnitude: Vector | None, wanted: Any, stuck: Any) -> Series:
     """The series of a `Followed` that has been formed.
 
-    Policy iteration passes a `magnitude`, and gets sizes. It needs to know only of some states that
-    fail. A final sum passes the states that are `stuck` instead. It then fails in exactly those
-    that reach one of them, or a divergent class.
+    Policy iteration needs sizes, and needs to know only of some states that fail. A final sum
+    passes the states that are `stuck`, and fails in exactly those that reach one or diverge.
     """
     entries, plan, ones = matrix.rows.entries, matrix.plan, xp.ones_like(b)
     if on_host() and len(b) <= SMALL:
         return carefully(matrix, b, magnitude, stuck)
-    sides, factors = [b, ones] if magnitude is None else [b, magnitude, ones], None
+    if plan.on_gpu and plan.eliminates and stuck is None:
+        return _without_a_branch(entries, b, floored(b, magnitude))
+    sides, factors = [b, floored(b, magnitude), ones] if stuck is None else [b, ones], None
     if plan.eliminates:
         oriented = entries.swapaxes(0, 1) if matrix.transposed else entries
-        sums, is_clean = solve_small(oriented, plan, *sides), xp.bool(True)
+        sums, failed = solve_small(oriented, plan, *sides)
+        is_clean = ~some(failed)
     else:
         packed, is_clean = factorise(entries)
         sums = list(substitute(packed, xp.stack(sides, 1), matrix.transposed).T)
-        factors = Factors(packed, xp.zeros_like(is_clean))
+        factors, failed = Factors(packed, xp.zeros_like(is_clean)), xp.zeros_like(b, bool)
     size, horizon = xp.abs(sums[-2]), sums[-1]
     is_sound = is_short(horizon, matrix.leak) & is_modest(size)
-    spread = size.max(0, keepdims=True) * horizon
+    spread = largest(size)[None] * horizon
     if on_host():
         spread = substitute(packed, size[:, None], matrix.transposed)[:, 0]
         is_sound &= _has_small_residual(matrix, b, sums[0])
     is_settled = is_clean & every(is_sound if stuck is None else is_sound & ~stuck)
-    if plan.eliminates and stuck is None:
-        is_settled |= some(horizon < 0)  # A pivot has failed.
+    if stuck is not None:
+        failed = stuck  # If it is settled, none is.
+    elif plan.eliminates:
+        is_settled |= ~is_clean
     cause = xp.full_like(b[0], Cause.DIVERGENCE, xp.int32)
-    failed = ~is_sound if plan.eliminates and stuck is None else xp.zeros_like(is_sound)
     found = Series(sums[0], size, spread, failed, cause, factors=factors)
 
     def again() -> Series:
@@ -72,6 +76,15 @@ def directly(matrix: Any, b: Vector, magnitude: Vector | None, wanted: Any, stuc
         return careful if factors else careful._replace(factors=None)
 
     return plan.when(wanted & ~is_settled, again, found)
+
+
+def _without_a_branch(entries: Array, b: Vector, magnitude: Vector) -> Series:
+    """A branch would make the host wait for the GPU, whose kernel can find the spread itself."""
+    (found, size, spread), diverges = solve_entry_by_entry(entries, (b, magnitude), twice=True)
+    overflow, singular = ~(spread < xp.inf), is_singular(size, spread)
+    cause = xp.where(some(overflow), Cause.OVERFLOW, xp.where(some(singular), Cause.UNSOLVED, 0))
+    cause = xp.where(some(diverges), Cause.DIVERGENCE, cause).astype(xp.int32)
+    return Series(found, size, spread, diverges | overflow | singular, cause)
 
 
 def _has_small_residual(matrix: Any, b: Vector, x: Vector) -> States:
@@ -83,13 +96,13 @@ def _has_small_residual(matrix: Any, b: Vector, x: Vector) -> States:
 def carefully(matrix: Any, b: Vector, magnitude: Vector | None, stuck: States | None) -> Series:
     """The series from the whole inverse, which is kept, with zeros in the rows that fail."""
     rows, plan, leak = matrix.rows, matrix.plan, matrix.leak
-    magnitude = xp.abs(b) + size_floor(b.dtype) if magnitude is None else magnitude
+    magnitude = floored(b, magnitude)
     paths = eliminate(rows.entries, plan, leak)
     size = magnitude + matvec(paths, magnitude, plan)
     spread = size + matvec(paths, xp.where(size < xp.inf, size, 0), plan)
     overflow, returns = ~(spread < xp.inf), paths.reshape(-1, *b.shape[1:])[:: len(b) + 1]
     # Spread over size is at most the trace of S. If it seems more, a path has underflowed.
-    singular = is_singular(size, spread) & is_singular(1, 2 * total(1 + returns))
+    singular = is_singular(size, spread) & is_singular(1, 2 * (1 + returns).sum(0))
     failed = overflow | singular
     if leak is not None:
         # A class that nothing leaves has a pivot of 0, which makes its visits as good as infinite.
@@ -119,13 +132,14 @@ def invert(matrix: Any, stuck: States) -> tuple[Float[Array, "S S *B"], States]:
     if on_host() and len(entries) <= SMALL:
         return again()
     if plan.eliminates:
-        inverse, is_clean = _identity(entries) + invert_small(entries, plan), xp.bool(True)
+        paths, failed = invert_small(entries, plan)
+        inverse = _identity(entries) + paths
     else:
         packed, is_clean = factorise(entries)
-        inverse = substitute(packed, _identity(entries), transposed=False)
+        inverse, failed = substitute(packed, _identity(entries), transposed=False), ~is_clean
     horizon = matvec(inverse, xp.ones_like(entries[0]), plan)
-    is_settled = is_clean & every(is_short(horizon, matrix.leak) & ~stuck)
-    return plan.when(~is_settled, again, (inverse, xp.zeros_like(stuck)))
+    is_settled = every(is_short(horizon, matrix.leak) & ~stuck & ~failed)
+    return plan.when(~is_settled, again, (inverse, stuck))
 
 
 def _identity(like: Float[Array, "S S *B"]) -> Array:

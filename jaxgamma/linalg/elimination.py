@@ -15,92 +15,112 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxgamma.linalg.lanes import add_up
+from jaxgamma.linalg.lanes import add_up, every
 from jaxgamma.linalg.matrix import SINGULAR
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.control import times
-from jaxgamma.runtime.plan import SMALL, Plan
+from jaxgamma.runtime.plan import Plan
 
 _PIVOTS, _BLOCK = 4, 32
 Entries = Float[Array, "S S *B"]
 
 
-def solve_small(matrix: Entries, plan: Plan, *sides: Float[Array, "S *B"]) -> list[Array]:
-    """(I − M)⁻¹ b for each right side b, of which the last is all ones.
-
-    A state whose pivot fails ends there, with a huge negative number on the last side. So the last
-    solution, which is the horizon, is negative in the states that reach it.
-    """
-    marks = [0.0] * (len(sides) - 1) + [-(float(xp.finfo(matrix.dtype).max) ** 0.5)]
+def solve_small(matrix: Entries, plan: Plan, *sides: Float[Array, "S *B"]) -> tuple[list, Array]:
+    """(I − M)⁻¹ b for each right side b, and the states whose pivot failed, which are left out."""
     if plan.on_gpu:
-        return _solve_entry_by_entry(matrix, sides, tuple(marks))
+        return solve_entry_by_entry(matrix, sides, twice=False)
     system = xp.concatenate([matrix, *(b[:, None] for b in sides)], 1)
-    return list(_written_out(system, plan, marks).swapaxes(0, 1))
+    sums, failed = _written_out(system, plan, drops=True)
+    return list(sums.swapaxes(0, 1)), failed
 
 
-def invert_small(matrix: Entries, plan: Plan) -> Entries:
-    """M + M² + …, or NaN if a pivot fails."""
-    return _written_out(matrix, plan, None)
+def invert_small(matrix: Entries, plan: Plan) -> tuple[Entries, Array]:
+    """M + M² + …, and the states whose pivot failed."""
+    return _written_out(matrix, plan, drops=False)
 
 
-def _written_out(system: Float[Array, "S N *B"], plan: Plan, marks: list[float] | None) -> Array:
-    """(I − M)⁻¹ times the system, whose first columns are M. With `marks`, those are left out.
+def _written_out(system: Float[Array, "S N *B"], plan: Plan, drops: bool) -> tuple[Array, Array]:
+    """(I − M)⁻¹ times the system, whose first columns are M, and are left out if it `drops` them.
 
     Each step takes several pivots, so that the system is read less often.
     """
-    drops, apart = marks is not None, _fenced if plan.on_gpu else plan.materialize
-
-    def pivot_rows(first: int, count: int, system: Array) -> Array:
-        rows, column = system[first : first + count], 0 if drops else first
-        failed = np.full(rows.shape[1], 0 if drops else np.nan, rows.dtype)
-        failed[len(failed) - len(marks or ()) :] = marks or ()
-        for k in range(count):
-            row = _pivot_row(
-                rows[k], rows[k, column + k], failed.reshape(-1, *[1] * (rows.ndim - 2))
-            )
-            rows = rows + rows[:, column + k, None] * row[None]
-        return rows[:, count:] if drops else rows
 
     def updated(first: int, system: Array, rows: Array) -> Array:
         rest, column = (system[:, len(rows) :], 0) if drops else (system, first)
         return add_up([rest, *(system[:, column + k, None] * x[None] for k, x in enumerate(rows))])
 
-    size = len(system)
-    for first in range(0, size, _PIVOTS):
-        rows = pivot_rows(first, min(_PIVOTS, size - first), system)
+    shares, apart = [], _fenced if plan.on_gpu else plan.materialize
+    for first in range(0, len(system), _PIVOTS):
+        rows, column = system[first : first + _PIVOTS], 0 if drops else first
+        for k in range(0, len(rows), 2):
+            scaled, share = _pivot_rows(rows[k : k + 2], column + k)
+            terms = (rows[:, column + k + i, None] * row for i, row in enumerate(scaled))
+            rows = add_up([rows, *terms])
+            shares += [share] * len(scaled)
+        rows = rows[:, len(rows) :] if drops else rows
         system = apart(functools.partial(updated, first), system, rows)
-    return system
+    return system, jnp.stack(shares) == 0
+
+
+def _pivot_rows(rows: Array, column: int) -> tuple[list[Array], Array]:
+    """One or two rows times the inverse of their corner, and one over its determinant, or 0.
+
+    XLA makes a kernel of each division, so two pivots share one.
+    """
+    corner = [[row[None, column + j, None] for j in range(len(rows))] for row in rows]
+    if len(rows) == 1:
+        share = _share(1 - corner[0][0], 1)
+        return [rows[:1] * share], share[0, 0]
+    (a, b), (c, d) = corner
+    share = _share(jnp.where(_is_lost(1 - a, 1), 0, (1 - a) * (1 - d) - b * c), jnp.abs(1 - a))
+    upper, lower = rows[:1], rows[1:]
+    scaled = (1 - d) * upper + b * lower, c * upper + (1 - a) * lower
+    return [row * share for row in scaled], share[0, 0]
 
 
 def _fenced(f: Callable[..., Array], *args: Array) -> Array:
     return lax.optimization_barrier(f(*lax.optimization_barrier(args)))
 
 
-def _pivot_row(row: Array, stays: Array, failed: Any) -> Array:
-    return jnp.where(
-        1 - stays > SINGULAR * jnp.finfo(row.dtype).eps, row * (1 / (1 - stays)), failed
-    )
+def _is_lost(pivot: Array, scale: Any) -> Array:
+    return pivot <= SINGULAR * jnp.finfo(pivot.dtype).eps * scale
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _solve_entry_by_entry(matrix: Entries, sides: Sequence[Array], marks: Any) -> list[Array]:
-    """XLA fuses this into one GPU kernel, which has a thread for each lane."""
-    matrix, size = lax.optimization_barrier(matrix), len(matrix)
-    rows = [[*matrix[i], *(b[i] for b in sides)] for i in range(size)]
+def _share(pivot: Array, scale: Any) -> Array:
+    return 1 / jnp.where(_is_lost(pivot, scale), jnp.inf, pivot)
+
+
+@functools.partial(jax.jit, static_argnames="twice")
+def solve_entry_by_entry(
+    matrix: Entries, sides: Sequence[Array], twice: bool
+) -> tuple[list, Array]:
+    """As `solve_small`, and if `twice`, with the last solution as one more right side.
+
+    XLA fuses this into one GPU kernel, which has a thread for each lane.
+    """
+    rows, shares, size = [list(row) for row in lax.optimization_barrier(matrix)], [], len(matrix)
     for k in range(size):
-        pairs = zip(rows[k][k + 1 :], (0.0,) * (size - k - 1) + marks, strict=True)
-        rows[k][k + 1 :] = pivot_row = [_pivot_row(x, rows[k][k], mark) for x, mark in pairs]
+        shares.append(_share(1 - rows[k][k], 1))
         for row in rows[k + 1 :]:
-            row[k + 1 :] = [x + row[k] * y for x, y in zip(row[k + 1 :], pivot_row, strict=True)]
-    solutions = [[row[size + i] for row in rows] for i in range(len(sides))]
-    for x, k in itertools.product(solutions, reversed(range(size))):
-        x[k] = add_up([x[k], *(rows[k][j] * x[j] for j in range(k + 1, size))])
-    stacked = jnp.stack(lax.optimization_barrier([x for column in solutions for x in column]))
-    return list(stacked.reshape(len(sides), *sides[0].shape))
+            row[k] *= shares[k]
+            row[k + 1 :] = [row[j] + row[k] * rows[k][j] for j in range(k + 1, size)]
+
+    def substituted(b: Any) -> list[Array]:
+        x = list(b)
+        for i in range(size):
+            x[i] = add_up([x[i], *(rows[i][j] * x[j] for j in range(i))])
+        for i in reversed(range(size)):
+            x[i] = shares[i] * add_up([x[i], *(rows[i][j] * x[j] for j in range(i + 1, size))])
+        return x
+
+    solutions = [substituted(b) for b in sides]
+    solutions += [substituted(solutions[-1])] if twice else []
+    stacked = jnp.stack(lax.optimization_barrier([*itertools.chain(*solutions), *shares]))
+    *sums, shares = stacked.reshape(-1, *sides[0].shape)
+    return sums, shares == 0
 
 
 def eliminate(matrix: Entries, plan: Plan, leak: Float[Array, "S *B"] | None = None) -> Entries:
@@ -111,9 +131,9 @@ def eliminate(matrix: Entries, plan: Plan, leak: Float[Array, "S *B"] | None = N
     number instead. An entry that overflows stays infinite. Neither spoils a row with no path to it.
     """
     size = len(matrix)
-    is_exact = None if leak is None else (leak >= 0).all(0)
+    is_exact = None if leak is None else every(leak >= 0)
     system = matrix if leak is None else xp.concatenate([matrix, xp.maximum(leak, 0)[:, None]], 1)
-    if size <= SMALL or matrix.ndim > 2:
+    if size <= 3 * _BLOCK:
         return _by_pivots(system, is_exact)
     blocks = -(-size // _BLOCK)
     width = -(-size // blocks)

@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxgamma.linalg.lanes import every
 from jaxgamma.runtime.backend import dot, on_host, xp
 
 
@@ -53,7 +54,7 @@ def factorise(matrix: Float[Array, "S S"]) -> tuple[Float[Array, "S S"], Bool[Ar
         packed, exchanges, _ = get_lapack_funcs("getrf", (system,))(system, overwrite_a=True)
     else:
         packed, exchanges, _ = lax.linalg.lu(system)
-    return packed, (exchanges == states).all()
+    return packed, every(exchanges == states)
 
 
 def substitute(packed: Array, b: Float[Array, "S R"], transposed: bool) -> Float[Array, "S R"]:

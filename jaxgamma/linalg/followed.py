@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.linalg.direct import directly
-from jaxgamma.linalg.lanes import choose, total
-from jaxgamma.linalg.matrix import Series, Square, size_floor
+from jaxgamma.linalg.lanes import action_sum, choose
+from jaxgamma.linalg.matrix import Series, Square, floored
 from jaxgamma.linalg.sweeps import by_a_sweep, by_sweeps
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import mark_varying
@@ -52,7 +52,7 @@ class Followed(Square):
             x = mark_varying(x, (x, self))
             return jax.vjp(self.transpose().apply, x)[1](x)[0]
         if xp.issubdtype(self.choice.dtype, xp.floating):
-            return total((self.choice * self.rows.apply(x)).swapaxes(0, 1))
+            return action_sum(self.choice * self.rows.apply(x))
         return choose(self.rows.apply(x), self.choice)
 
     def roundings(self) -> Array:
@@ -88,9 +88,8 @@ class Followed(Square):
         self, b: Array, magnitude: Any = None, guess: Series | None = None, wanted: Any = np.True_
     ) -> Series:
         """Of a dense matrix."""
-        magnitude = xp.abs(b if magnitude is None else magnitude) + size_floor(b.dtype)
         if self.plan.sweeps and guess is not None:
-            return by_a_sweep(self, b, magnitude, guess, wanted, None)
+            return by_a_sweep(self, b, floored(b, magnitude), guess, wanted, None)
         return directly(self, b, magnitude, wanted, None)
 
     def summed(self, b: Float[Array, "S *B"], stuck: Bool[Array, "S *B"]) -> Series:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxgamma.runtime.backend import on_host, traced_once, xp
-from jaxgamma.runtime.control import highest
+from jaxgamma.runtime.control import highest, shortened
 from jaxgamma.runtime.plan import SMALL, Plan, Solver
 
 _FEW = 8  # Up to this many alternatives, a chain of selects beats a gather.
@@ -26,23 +26,32 @@ def add_up(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
-def _folding(
-    op: Callable[[Array, Array], Array], reduce: Callable[[Array], Array]
-) -> Callable[[Array], Array]:
+def _over_actions(op: Any, reduce: Callable[[Array], Array]) -> Callable[[Array], Array]:
     @traced_once
-    def fold(x: Shaped[Array, "N *rest"]) -> Shaped[Array, "*rest"]:
-        if x.ndim == 1 or len(x) > SMALL or on_host():
-            return reduce(x)
-        return functools.reduce(op, x)
+    def fold(x: Shaped[Array, "S A *B"]) -> Shaped[Array, "S *B"]:
+        is_short = x.shape[1] <= SMALL and not on_host()
+        return functools.reduce(op, x.swapaxes(0, 1)) if is_short else reduce(x)
 
     return fold
 
 
-# Reductions of the first axis.
-total = _folding(jnp.add, lambda x: x.sum(0))
-largest = _folding(jnp.maximum, lambda x: highest(x, 0))
-some = _folding(jnp.logical_or, lambda x: x.any(0))
-every = _folding(jnp.logical_and, lambda x: x.all(0))
+# These reduce the second axis. Written out, they need no kernel of their own.
+action_sum = _over_actions(jnp.add, lambda x: x.sum(1))
+action_max = _over_actions(jnp.maximum, lambda x: highest(x, 1))
+some_action = _over_actions(jnp.logical_or, lambda x: x.any(1))
+
+
+def largest(x: Float[Array, "N *B"], axes: int = 1) -> Float[Array, "*B"]:
+    """Over the first axis or two, as `some` and `every` are. It may pass over a NaN."""
+    return shortened(xp.maximum, x).max(tuple(range(axes)))
+
+
+def some(x: Bool[Array, "N *B"], axes: int = 1) -> Bool[Array, "*B"]:
+    return shortened(xp.logical_or, x).any(tuple(range(axes)))
+
+
+def every(x: Bool[Array, "N *B"], axes: int = 1) -> Bool[Array, "*B"]:
+    return shortened(xp.logical_and, x).all(tuple(range(axes)))
 
 
 def matvec(

@@ -29,6 +29,11 @@ def size_floor(dtype: DTypeLike) -> float:
     return float(np.finfo(dtype).tiny / np.finfo(dtype).eps ** 2)
 
 
+def floored(b: Array, magnitude: Array | None) -> Array:
+    """What is summed to find sizes."""
+    return xp.abs(b if magnitude is None else magnitude) + size_floor(b.dtype)
+
+
 def is_singular(size: Array | int, spread: Array) -> Array:
     """Whether spread over size, which is about 1/(1 − ρ), says that ρ is 1 up to rounding."""
     return spread * (SINGULAR * xp.finfo(spread.dtype).eps) > size
@@ -120,11 +125,6 @@ class _Reached(NamedTuple):
     growing: Bool[Array, "*B"]
 
 
-class _Approach(NamedTuple):
-    action: Int[Array, "S *B"]
-    reached: _Reached
-
-
 class Square(Product):
     """A matrix with one row a state."""
 
@@ -180,19 +180,13 @@ class RowChoices(Product):
         """At least the states whose row sums reach `floor` if only such states are counted."""
         return best(sums)[0] >= floor
 
-    def first_step_toward(
-        self, allowed: Bool[Array, "S A *B"], targets: Bool[Array, "S *B"], dtype: DTypeLike
-    ) -> Int[Array, "S *B"]:
-        """Each state's first allowed row that may step nearer to a target, or −1 if it has none."""
-
-        def widen(old: _Approach) -> _Approach:
-            steps = allowed & self.leads_to(old.reached.states, dtype)
-            joins = steps.any(1) & ~old.reached.states
-            action = xp.where(joins, first_true(steps), old.action)
-            return _Approach(action, _Reached(old.reached.states | joins, some(joins)))
-
-        first = _Approach(xp.full_like(targets, -1, xp.int32), _Reached(targets, ~every(targets)))
-        return repeat(lambda state: state.reached.growing, widen, first, like=allowed).action
+    def first_step_toward(self, allowed: Any, targets: Any, dtype: DTypeLike) -> Int[Array, " S"]:
+        """On the host: each state's first allowed row that may step nearer to a target, or −1."""
+        action = xp.full_like(targets, -1, xp.int32)
+        while (steps := allowed & self.leads_to(targets, dtype) & ~targets[:, None]).any():
+            action = xp.where(steps.any(1), first_true(steps), action)
+            targets = targets | steps.any(1)
+        return action
 
 
 class Matrix(Square, RowChoices):

@@ -67,7 +67,7 @@ def by_a_sweep(
             is_sound.all() & (least > 0.01) & ~xp.any(stuck is not None and stuck),
         )
 
-    size, horizon, is_exact = plan.mostly(is_close, finished, (paid + xp.abs(x), b, is_close))
+    size, horizon, is_exact = plan.when(is_close, finished, (paid + xp.abs(x), b, is_close))
     terms = _TERMS + _MORE_TERMS // len(b)  # The larger a random model is, the faster it mixes.
     goes_on = sweeping & ~is_exact
     change, is_mixed = plan.mostly(
@@ -114,7 +114,10 @@ def by_sweeps(matrix: Any, b: Vector, stuck: Bool[Array, " S"]) -> Series:
         new = by_a_sweep(matrix, b, None, *state, stuck)
         return new, new.is_rough
 
-    return repeat(lambda state: state[1], improve, (found, is_open))[0]
+    def swept() -> Series:
+        return repeat(lambda state: state[1], improve, (found, is_open))[0]
+
+    return matrix.plan.when(is_open, swept, found) if matrix.plan.on_gpu else swept()
 
 
 def _by_one_factorisation(matrix: Any, b: Vector) -> tuple[Vector, Bool[Array, ""]]:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.errors import InputError
+from jaxgamma.linalg.lanes import every, some
 from jaxgamma.linalg.matrix import Matrix
 from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.model.transitions import form_of
@@ -17,7 +18,7 @@ from jaxgamma.runtime.machine import require_memory
 
 def is_valid(mdp: MDP) -> Bool[Array, ""]:
     """The constructor marks a bad instance with NaN rewards. A discount may be edited later."""
-    return is_sound_pair(mdp).all()
+    return every(is_sound_pair(mdp), 2)
 
 
 def is_sound_pair(mdp: MDP) -> Bool[Array, "S A"]:
@@ -27,7 +28,7 @@ def is_sound_pair(mdp: MDP) -> Bool[Array, "S A"]:
 
 def is_contracting(mdp: MDP) -> Bool[Array, ""]:
     """Whether every Γ in use is below 1, so that no policy can diverge."""
-    return ~_in_use(mdp, ~(mdp.discount < 1)).any()
+    return ~some(_in_use(mdp, ~(mdp.discount < 1)), 2)
 
 
 def grows(mdp: MDP) -> Bool[Array, "S A"]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.derivative import with_derivatives_of
 from jaxgamma.linalg.followed import Followed
-from jaxgamma.linalg.lanes import choose, total
+from jaxgamma.linalg.lanes import action_sum, choose
 from jaxgamma.linalg.matrix import Matrix
 from jaxgamma.model.batches import Batched, joint_batch_shape
 from jaxgamma.model.dynamics import (
@@ -206,7 +206,7 @@ def _followed(mdp: MDP, policy: Policy) -> tuple[Followed, Array, Array]:
         action = xp.where(possible, policy.astype(xp.int32), -1)
         return Followed(discounted(mdp), action), choose(reward, action), ~possible
     weights, possible = _checked(mdp, policy, valid)
-    return Followed(discounted(mdp), weights), total((weights * reward).T), ~possible
+    return Followed(discounted(mdp), weights), action_sum(weights * reward), ~possible
 
 
 def follow_for_ever(mdp: MDP, policy: Policy) -> Chain:
@@ -216,7 +216,7 @@ def follow_for_ever(mdp: MDP, policy: Policy) -> Chain:
         lacking = choose(lacking, policy)
     else:
         weights = stop_gradient(xp.asarray(matrix.choice))
-        lacking = total(xp.where(weights > 0, weights * lacking, 0).T)
+        lacking = action_sum(xp.where(weights > 0, weights * lacking, 0))
     matrix = Followed(matrix.rows, matrix.choice, xp.where(impossible, 1, lacking))
     return Chain(matrix.for_solving() if on_host() else matrix, reward, impossible)
 
@@ -230,13 +230,13 @@ def probabilities(mdp: MDP, policy: Policy) -> Float[Array, "S A"]:
 
 def _checked(mdp: MDP, policy: Float[Array, "S A"], valid: Array) -> tuple[Array, Array]:
     policy = flushed(policy)
-    is_proper = non_negative(policy).all(1) & sums_to_one(total(policy.T))
+    is_proper = non_negative(policy).all(1) & sums_to_one(action_sum(policy))
     possible = is_proper & (mdp.available | (policy <= 0)).all(1) & valid
     if is_continuous(mdp) and mdp.discount.ndim == 2:
         possible &= ~may_wait_for_ever(mdp, policy, mdp.discount == 1)
     kept = xp.where(is_proper[:, None] & (policy >= 0), policy, 0)
     # The sum is the same without the mask, and models that share the policy then share it too.
-    allowed = with_derivatives_of(_masked_sum, (kept, mdp.available), total(kept.T))
+    allowed = with_derivatives_of(_masked_sum, (kept, mdp.available), action_sum(kept))
     weights = kept / divisor(allowed)[:, None]
     return xp.where(possible[:, None] & mdp.available, weights, 0), possible
 

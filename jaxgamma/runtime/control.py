@@ -1,5 +1,6 @@
 """Loops, branches and reductions that work on the host, under `jit`, and inside `shard_map`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -32,9 +33,18 @@ def mark_varying(tree: T, like: Any) -> T:
     return jax.tree.map(mark, tree)
 
 
+def shortened(op: Callable[[Array, Array], Array], x: Array) -> Array:
+    """`x` with overlapping pieces of its first axis joined by `op`, as before `any` or `max`.
+
+    XLA's CPU compiler takes three kernels to reduce an axis that is longer than 32.
+    """
+    if on_host() or not 32 < len(x) <= 256:
+        return x
+    return functools.reduce(op, [x[min(i, len(x) - 32) :][:32] for i in range(0, len(x), 32)])
+
+
 def anywhere(x: Bool[Array, "*B"]) -> Bool[Array, ""]:
-    """`x.any()`. XLA takes two kernels to reduce an axis that is longer than 32."""
-    return (x.reshape(-1, 32) if x.size % 32 == 0 else x).any()
+    return shortened(xp.logical_or, x.ravel()).any()
 
 
 def repeat(running: Callable[[T], Array], step: Callable[[T], T], state: T, like: Any = ()) -> T:
@@ -70,11 +80,11 @@ def times(count: Array | int, step: Callable[[Any, T], T], state: T) -> T:
 def scan(
     step: Callable[[T, Any], tuple[T, Any]], state: T, rows: Any, *, reverse: bool = False
 ) -> tuple[T, Any]:
-    """`lax.scan` over one array. With no rows, the host returns None for the results."""
+    """`lax.scan`. With no rows, the host returns None for the results."""
     if not on_host():
         return lax.scan(step, state, rows, reverse=reverse)
     order, results = slice(None, None, -1 if reverse else 1), []
-    for row in rows[order]:
+    for row in list(zip(*rows, strict=True) if isinstance(rows, tuple) else rows)[order]:
         state, result = step(state, row)
         results.append(result)
     return state, jax.tree.map(lambda *x: np.stack(x), *results[order]) if results else None

@@ -122,11 +122,12 @@ class Launch:
 
 
 def _move(x: Array, source: int, destination: int, plan: Plan) -> Array:
-    moved = jnp.moveaxis(x, source, destination)
+    def moved(flat: Array) -> Array:
+        return jnp.moveaxis(flat.reshape(x.shape), source, destination)
+
     if x.ndim < 2:
-        return moved
+        return x
     # Flat, the result has one possible layout, so the transposition happens here and only here.
-    flat = plan.materialize(
-        lambda x: jnp.moveaxis(x, source, destination).ravel(), x, like=x.ravel()
-    )
-    return flat.reshape(moved.shape)
+    flat = x.ravel()
+    found = plan.materialize(lambda flat: moved(flat).ravel(), flat, like=flat)
+    return found.reshape(jax.eval_shape(moved, flat).shape)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgamma.errors import InputError
 from jaxgamma.linalg.derivative import with_derivatives_of
-from jaxgamma.linalg.lanes import choose, first_near_best, first_true, largest
+from jaxgamma.linalg.lanes import action_max, choose, first_near_best, first_true
 from jaxgamma.model.arrays import require_count
 from jaxgamma.model.batches import Batched
 from jaxgamma.model.dynamics import discounted, is_valid
@@ -135,7 +135,7 @@ def _choosing(mdp: MDP, _: None, given: tuple[Any, ...]) -> Step:
     def decide(q: Array, doomed: Any) -> tuple[Array, Array]:
         if tau is None:
             policy = xp.where(doomed, first_true(mdp.available), first_near_best(q, _TIE))
-            top = largest(stop_gradient(q).T)
+            top = action_max(stop_gradient(q))
             return with_derivatives_of(lambda x: choose(*x), (q, policy), top), policy
         hopeless = (doomed | ~valid)[..., None] & mdp.available  # There, all are as good.
         utility, policy, _ = soften(xp.where(hopeless, 0, q), tau, mdp.terminal)
@@ -148,7 +148,7 @@ def _choosing(mdp: MDP, _: None, given: tuple[Any, ...]) -> Step:
             doomed, q = ~allowed.any(1), xp.where(allowed, q, -xp.inf)
         utility, policy = decide(q, is_doomed := np.False_ if doomed is None else doomed)
         carried = matrix.apply(later.error + eta * xp.abs(later.utility))
-        error = largest(xp.where(allowed, eta * xp.abs(mdp.reward) + carried, 0).T)
+        error = action_max(xp.where(allowed, eta * xp.abs(mdp.reward) + carried, 0))
         forgone = xp.where(is_doomed, 0, utility - choose(q, policy)) if tau is None else eta * tau
         error = stop_gradient((error + forgone) * (1 + eta))
         finite = xp.isfinite(utility)

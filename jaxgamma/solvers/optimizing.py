@@ -9,13 +9,14 @@ from jaxgamma.errors import InputError
 from jaxgamma.model.batches import Batched, run
 from jaxgamma.model.dynamics import undiscounted, with_constant_discount
 from jaxgamma.model.mdp import MDP, unchecked
-from jaxgamma.model.policy import Policy, check_policy, follow_for_ever
+from jaxgamma.model.policy import Chain, Policy, check_policy, follow_for_ever
 from jaxgamma.model.solutions import in_order_of
 from jaxgamma.runtime.backend import xp
+from jaxgamma.runtime.control import scan
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.solvers.arguments import check_number
 from jaxgamma.solvers.discounted.evaluation import chain_utility
-from jaxgamma.solvers.discounted.solve import optimum
+from jaxgamma.solvers.discounted.solve import optimal_utility, optimum
 from jaxgamma.solvers.results import Solution, Status
 
 
@@ -122,15 +123,17 @@ def _value_gap(
 ) -> tuple[Gap, Array]:
     ordinary, best_utility, is_unsettled = _ordinary(mdp, gamma, solution)
     chain, plain = follow_for_ever(mdp, policy), follow_for_ever(ordinary, policy)
-    utility, no_utility = chain_utility(chain)
     value, no_value = chain_utility(plain)
-    best = optimum(ordinary)
-    regret, no_regret = best.utility - value, no_value | (best.status != Status.OK)
-    loss, no_loss = chain_utility(
-        chain._replace(
-            reward=regret - plain.matrix.apply(regret), impossible=chain.impossible | no_regret
-        )
-    )
+    best, no_best = optimal_utility(ordinary)
+    regret, no_regret = best - value, no_value | no_best
+
+    def summed(_: None, terms: tuple[Array, Array]) -> tuple[None, tuple[Array, Array]]:
+        return None, chain_utility(Chain(chain.matrix, *terms))
+
+    # Both sums are of one matrix. In a loop, its kernel is compiled once.
+    rewards = xp.stack([chain.reward, regret - plain.matrix.apply(regret)])
+    impossible = xp.stack([chain.impossible, chain.impossible | no_regret])
+    (utility, loss), (no_utility, no_loss) = scan(summed, None, (rewards, impossible))[1]
     found = utility, value, regret, best_utility - loss
     undefined = no_utility, no_value, no_regret, no_loss
     fields = (

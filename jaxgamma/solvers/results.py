@@ -35,10 +35,18 @@ def status_for(cause: Array, otherwise: Array | Status) -> Array:
     return xp.where(cause == Cause.OVERFLOW, Status.INVALID, unsolved).astype(xp.int32)
 
 
-def or_unfinished(status: Array, valid: Array) -> Array:
-    """The status of a loop, in which −1 stands for no verdict."""
-    unfinished = xp.where(valid, Status.NOT_CONVERGED, Status.INVALID).astype(xp.int32)
-    return xp.where(status < 0, unfinished, status)
+RUNNING = -1
+"""The status of a loop that has no verdict yet."""
+
+
+def so_far(status: Any, steps: Any, max_steps: Any) -> Array:
+    """A loop's status, which is `NOT_CONVERGED` if it is still running at its limit."""
+    is_cut_short = (status == RUNNING) & (steps >= max_steps)
+    return xp.where(is_cut_short, Status.NOT_CONVERGED, status).astype(xp.int32)
+
+
+def at_the_start(valid: Array, max_steps: Any) -> Array:
+    return so_far(xp.where(valid, RUNNING, Status.INVALID), 0, max_steps)
 
 
 ADVICE = {

@@ -8,7 +8,7 @@ from jaxgamma.errors import InputError
 from jaxgamma.linalg.derivative import fixed_point, keeping_factors, with_derivatives_of
 from jaxgamma.linalg.factors import Factors
 from jaxgamma.linalg.followed import Followed
-from jaxgamma.linalg.lanes import best, every, one_hot, some
+from jaxgamma.linalg.lanes import best, every, largest, one_hot, some
 from jaxgamma.linalg.matrix import SINGULAR, Series, is_modest
 from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import discounted
@@ -26,12 +26,14 @@ from jaxgamma.solvers.discounted.solve import masked_backup
 from jaxgamma.solvers.discounted.warm_start import extrapolated, warm_start
 from jaxgamma.solvers.results import (
     OPTIMUM,
+    RUNNING,
     Optimum,
     Solution,
     Status,
+    at_the_start,
     finish,
     is_unsettled,
-    or_unfinished,
+    so_far,
     status_for,
 )
 
@@ -152,7 +154,7 @@ def _newton(soft: _Soft, guess: Series, is_improved: Array, bonus: float = 0.0) 
     reward, eta = xp.where(problem.reward > -xp.inf, problem.reward, 0), problem.rounding
 
     def running(state: _State) -> Array:
-        return problem.valid & (state.status < 0) & (state.steps < max_steps)
+        return state.status == RUNNING
 
     def step(old: _State) -> _State:
         stops = old.policy.sum(1) == 0
@@ -182,17 +184,16 @@ def _newton(soft: _Soft, guess: Series, is_improved: Array, bonus: float = 0.0) 
             diverges | searching, old.entropy * ~(new.failed | switches & ~diverges), entropy
         )
 
-        failure = xp.where(old.is_improved, status_for(new.cause, Status.UNBOUNDED), -1)
-        verdict = xp.where(is_done, Status.OK, xp.where(is_hopeless, Status.DIVERGENT, -1))
-        status = xp.where(diverges, failure, verdict).astype(xp.int32)
+        failure = xp.where(old.is_improved, status_for(new.cause, Status.UNBOUNDED), RUNNING)
+        verdict = xp.where(is_done, Status.OK, xp.where(is_hopeless, Status.DIVERGENT, RUNNING))
+        status = so_far(xp.where(diverges, failure, verdict), old.steps + 1, max_steps)
         is_improved = ~(diverges | searching | new.is_rough)
         new = new if old.series.factors else new._replace(factors=None)
         return _State(policy, entropy, is_improved, new, status, old.steps + 1, quiet)
 
-    none = xp.zeros_like(guess.cause)
-    first = _State(*soft.softened(guess.total)[1:], is_improved, guess, none - 1, none, none)
-    found = repeat(running, step, first, like=soft)
-    return found._replace(status=or_unfinished(found.status, problem.valid))
+    none, status = xp.zeros_like(guess.cause), at_the_start(problem.valid, max_steps)
+    first = _State(*soft.softened(guess.total)[1:], is_improved, guess, status, none, none)
+    return repeat(running, step, first, like=soft)
 
 
 def _is_polished(old: _State, new: Series, policy: Array, residual: Array, quiet: Array) -> Array:
@@ -203,7 +204,7 @@ def _is_polished(old: _State, new: Series, policy: Array, residual: Array, quiet
     """
     eps = xp.finfo(residual.dtype).eps
     is_settled = every(new.spread <= _SETTLED * old.series.spread)
-    is_still = (xp.abs(policy - old.policy) <= eps ** (2 / 3)).all((0, 1))
+    is_still = every(xp.abs(policy - old.policy) <= eps ** (2 / 3), 2)
     is_still &= is_settled | every(eps**0.5 * new.spread < new.size)
     enough = xp.where(every(xp.abs(residual) <= eps**0.5), 2, _MOST_QUIET_STEPS)
     return is_still | is_settled & (quiet >= enough)
@@ -280,7 +281,7 @@ def _error_bound(soft: _Soft, series: Series) -> Float[Array, "*B"]:
     """As in `bounds`: the backup must lower û + w, and the policy's own must raise û − w."""
     (utility, size, spread, *_), (problem, terminal, tau, _) = series, soft
     (value, policy, entropy), eta = soft.softened(utility), problem.rounding
-    width = (4 * eta + 2 * (xp.abs(value - utility) / size).max(0)) * spread
+    width = (4 * eta + 2 * largest(xp.abs(value - utility) / size)) * spread
 
     def holds(sign: int) -> Array:
         shifted = utility + sign * width
@@ -289,7 +290,7 @@ def _error_bound(soft: _Soft, series: Series) -> Float[Array, "*B"]:
         value = soften(q, tau, terminal)[0] if sign > 0 else own
         return sign * (nudge(value, sign * eta) - shifted) + eta * tau <= 0
 
-    return xp.where(every(holds(1) & holds(-1)), 2 * (width + eta * xp.abs(utility)).max(0), xp.inf)
+    return xp.where(every(holds(1) & holds(-1)), 2 * largest(width + eta * xp.abs(utility)), xp.inf)
 
 
 _SOLVE = Kernel(_kernel, OPTIMUM, shares=True)

@@ -71,6 +71,17 @@ def test_derivatives_match_differences_and_ignore_a_bad_neighbour(solver):
         assert_allclose(derivatives(0.3, poison), here, rtol=1e-13)
 
 
+@pytest.mark.parametrize("solver", [jg.evaluate, jg.successor, lambda m: jg.solve(m).utility])
+def test_a_second_derivative_through_a_loop_that_holds_the_discount_fixed(solver):
+    def total(gamma):
+        def turn(reward):
+            return reward * solver(jg.markov_chain([[1.0]], 1 + 0 * reward, gamma)).sum()
+
+        return jax.lax.map(turn, jnp.array([1.0, 2.0])).sum()
+
+    assert_allclose(jax.jit(jax.hessian(total))(0.5), 3 * 2 / 0.5**3)
+
+
 def test_reverse_over_reverse():
     def utility(gamma):
         return jg.solve(jg.markov_chain([[1]], 1, gamma)).utility[0]
@@ -162,7 +173,7 @@ def test_float32_stays_float32_at_full_precision_and_lapack_is_never_batched(sol
     text = traced.lower().as_text()
     on_a_gpu = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = re.findall(r"stablehlo.dot_general.*", on_a_gpu)
-    assert all("precision = [HIGHEST, HIGHEST]" in x for x in products)
+    assert all("precision = [HIGHEST, HIGHEST]" in x for x in products if "xf32>" in x)
     assert set(re.findall(r"@lapack_.* : \(tensor<(\d+)x", text)) <= {"1"}
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgamma.linalg.lanes import best, one_hot
+from jaxgamma.linalg.lanes import best, every, largest, one_hot
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import repeat
 from jaxgamma.solvers.discounted.problem import Problem
@@ -39,13 +39,13 @@ def proved(problem: Problem, need: Array, direction: Array, ahead: Array) -> Flo
     """The bound that a positive `direction` gives, or inf. `ahead` is K times that direction."""
     eta = problem.rounding
     room = (1 - eta) * direction[:, None] - (1 + eta) * ahead
-    multiple = (1 + eta) * xp.where(need > 0, need / room, 0).max((0, 1))
-    holds = ((need <= multiple * room) & (multiple > 0)).all((0, 1))
-    return xp.where(holds, 2 * (1 + eta) * multiple * direction.max(0), xp.inf)
+    multiple = (1 + eta) * largest(xp.where(room > 0, need / room, 0), 2)
+    holds = every((need <= multiple * room) & (multiple > 0), 2)
+    return xp.where(holds, 2 * (1 + eta) * multiple * largest(direction), xp.inf)
 
 
 def loosest(problem: Problem, optimum: Best) -> Float[Array, "*B"]:
-    return _LOOSEST * problem.rounding * optimum.found.series.spread.max(0)
+    return largest(_LOOSEST * problem.rounding * optimum.found.series.spread)
 
 
 class _Search(NamedTuple):
@@ -69,10 +69,18 @@ def error_bound(
     def turn(old: _Search) -> _Search:
         ahead = problem.matrix.apply(old.direction)
         bound = xp.minimum(old.bound, proved(problem, need, old.direction, ahead))
-        longer = 1 + best(xp.where((need > -enough) & (old.turns > 0), ahead, 0))[0]
+        is_tied = need + xp.where(old.turns > 0, enough, -xp.inf) > 0  # None, to start from ones.
+        longer = 1 + best(xp.where(is_tied, ahead, 0))[0]
         return _Search(bound, longer, old.turns + 1)
 
-    first = _Search(
-        xp.full_like(enough, xp.inf), optimum.found.series.spread, 0 * optimum.found.steps
-    )
-    return repeat(lambda x: wanted & ~(x.bound <= enough) & (x.turns < limit), turn, first).bound
+    def running(search: _Search) -> Array:
+        return wanted & ~(search.bound <= enough) & (search.turns < limit)
+
+    found = optimum.found
+    first = _Search(xp.full_like(enough, xp.inf), found.series.spread, xp.zeros_like(found.steps))
+    if not problem.matrix.plan.on_gpu:
+        return repeat(running, turn, first).bound
+    # There, each turn of a loop makes the host wait, and one turn is nearly always enough.
+    first = turn(first)
+    again = running(first)
+    return problem.matrix.plan.when(again, lambda: repeat(running, turn, first).bound, first.bound)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -29,6 +28,7 @@ from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.plan import Storage
 from jaxgamma.runtime.primitive import tiled
+from jaxgamma.runtime.rules import with_rule
 from jaxgamma.solvers.arguments import check_features, check_utility
 
 
@@ -181,25 +181,16 @@ def _successor(mdp: MDP, policy: Policy) -> Array:
     inverse, undefined = tiled(
         _INVERT, reward, Followed(Dense(entries), None, matrix.leak), impossible
     )
-    inverse = inverse if on_host() else _inverse(entries, inverse)
+    inverse = with_rule(_change_of_inverse, entries, inverse)
     return nan_where(undefined[:, None], inverse, (mdp, policy))
 
 
 _INVERT = Kernel(invert, ("float S S", "bool S"))
 
 
-@jax.custom_jvp
-def _inverse(matrix: Array, inverse: Array) -> Array:
+def _change_of_inverse(jvp: Any, matrix: Array, inverse: Array) -> Array:
     """The rule of `fixed_point` for S = I + M S, where the solve is a product: dS = S dM S."""
-    return inverse
-
-
-@_inverse.defjvp
-def _inverse_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    inverse = _inverse(*primals)
-    return inverse, jnp.einsum("ij,jk,kl->il", inverse, tangents[0], inverse, precision="highest")
+    return jnp.einsum("ij,jk,kl->il", inverse, jvp(lambda m: m)[1], inverse, precision="highest")
 
 
 def _reach_impossible(chain: Chain) -> Bool[Array, "S *B"]:

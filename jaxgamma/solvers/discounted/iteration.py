@@ -16,7 +16,7 @@ from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.control import repeat
 from jaxgamma.solvers.discounted.problem import MARGIN, STOP, Problem, Start
 from jaxgamma.solvers.discounted.warm_start import look_ahead
-from jaxgamma.solvers.results import Status, or_unfinished, status_for
+from jaxgamma.solvers.results import RUNNING, Status, at_the_start, so_far, status_for
 
 # In exact arithmetic every round raises some utility above all before it. After this many rounds
 # in which none rose, the gains are rounding.
@@ -33,12 +33,12 @@ class Outcome(NamedTuple):
 
 class _State(NamedTuple):
     outcome: Outcome
-    """Its status is −1 until there is a verdict."""
     fallback: Int[Array, "S *B"]
     """The policy without the switches that rounding could explain. It is `STOP` at first."""
     record: Float[Array, "S *B"]
     """The highest utility that each state has had."""
     stalls: Int[Array, "*B"]
+    was_searching: Bool[Array, "*B"]
 
 
 def iterate(
@@ -47,7 +47,7 @@ def iterate(
     """Improve a policy, if the problem is valid. Without `recover`, a divergence ends it."""
 
     def running(state: _State) -> Array:
-        return problem.valid & (state.outcome.status < 0) & (state.outcome.steps < max_steps)
+        return state.outcome.status == RUNNING
 
     def step(old: _State) -> _State:
         policy = old.outcome.policy
@@ -60,12 +60,14 @@ def iterate(
         # A rough sum proves nothing about its policy, so there is nothing to fall back on.
         diverges, is_rough = some(series.failed), series.is_rough
         safe = xp.where(is_rough, STOP, xp.where(searching | is_doubtful, policy, better))
-        undone = xp.where(series.failed & recover, old.fallback, policy)
+        # Elimination names only one state of each divergent loop, which is enough for stopping.
+        suspect = series.failed | problem.matrix.plan.eliminates & (old.fallback != STOP)
+        undone = xp.where(suspect & recover, old.fallback, policy)
         proposal = xp.where(diverges, undone, better)
         moves = some(proposal != policy)
 
         # The record starts again when the real rewards take over.
-        record = xp.where(some(old.fallback == STOP) & ~searching, -xp.inf, old.record)
+        record = xp.where(old.was_searching & ~searching, -xp.inf, old.record)
         rose = some(series.total > record + MARGIN * xp.finfo(paid.dtype).eps * series.size)
         stalls = xp.where(diverges | is_rough, old.stalls, xp.where(rose, 0, old.stalls + 1))
         done = ~is_rough & (~moves | ~diverges & (stalls >= _PATIENCE))
@@ -75,22 +77,23 @@ def iterate(
         verdict = xp.where(
             diverges, Status.UNBOUNDED, xp.where(searching, Status.DIVERGENT, Status.OK)
         )
-        status = xp.where(done, status_for(cause, verdict), -1)
         steps = old.outcome.steps + (moves | ~is_rough)
+        status = so_far(xp.where(done, status_for(cause, verdict), RUNNING), steps, max_steps)
         series = series._replace(cause=cause, factors=None)
         return _State(
             Outcome(xp.where(done, policy, proposal), series, status, steps),
             xp.where(diverges, old.fallback, safe),
             xp.where(diverges | is_rough, record, xp.maximum(record, series.total)),
             stalls,
+            searching,
         )
 
     zeros = xp.zeros_like(problem.reward[:, 0])
     guess = Series.guessed(zeros if start.utility is None else start.utility, problem.matrix.plan)
-    outcome = Outcome(start.policy, guess, guess.cause - 1, guess.cause)
-    first = _State(outcome, xp.full_like(start.policy, STOP), zeros - xp.inf, guess.cause)
-    found = repeat(running, step, first, like=problem).outcome
-    return found._replace(status=or_unfinished(found.status, problem.valid))
+    outcome = Outcome(start.policy, guess, at_the_start(problem.valid, max_steps), guess.cause)
+    stops = xp.full_like(start.policy, STOP)
+    first = _State(outcome, stops, zeros, guess.cause, problem.valid)
+    return repeat(running, step, first, like=problem).outcome
 
 
 def _improve(problem: Problem, policy: Array, series: Series) -> tuple[Array, Bool[Array, "S *B"]]:

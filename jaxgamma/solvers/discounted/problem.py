@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgamma.linalg.lanes import every, largest
 from jaxgamma.linalg.matrix import Matrix, RowChoices, size_floor
 from jaxgamma.model.dynamics import discounted, is_contracting, is_sound_pair
 from jaxgamma.model.mdp import MDP
@@ -63,9 +64,7 @@ class Problem(NamedTuple):
     def from_task(cls, task: Task) -> "Problem":
         rounding = task.matrix.rounding()
         is_sound = rounding < 1 if on_host() else task.matrix.is_sound()
-        return cls(
-            task.matrix, task.reward, rounding, (task.reward < xp.inf).all((0, 1)) & is_sound
-        )
+        return cls(task.matrix, task.reward, rounding, every(task.reward < xp.inf, 2) & is_sound)
 
     def backup(
         self, utility: Float[Array, "S *B"], share: Array | float | None = None
@@ -85,7 +84,7 @@ class Problem(NamedTuple):
 def magnification(reward: Float[Array, "S A *B"]) -> Float[Array, "*B"]:
     """A power of two by which to multiply rewards that are so tiny that `size_floor` hides them."""
     limits, amounts = xp.finfo(reward.dtype), xp.where(reward > -xp.inf, xp.abs(reward), 0)
-    top = amounts.max((0, 1))
+    top = largest(amounts, 2)
     is_tiny = (top > 0) & (top < size_floor(reward.dtype) / limits.eps)
     return xp.where(is_tiny, limits.tiny**-0.5, 1).astype(reward.dtype)
 

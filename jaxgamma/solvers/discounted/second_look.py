@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgamma.linalg.lanes import choose, one_hot
+from jaxgamma.linalg.lanes import choose, first_true, one_hot
 from jaxgamma.runtime.backend import xp
 from jaxgamma.solvers.discounted.bounds import loosest, needs, proved
 from jaxgamma.solvers.discounted.iteration import Outcome, iterate
@@ -18,8 +18,8 @@ from jaxgamma.solvers.discounted.ties import (
     TIE,
     Best,
     closely_tied,
+    ending,
     has_rival,
-    heading_for,
     optimise,
 )
 from jaxgamma.solvers.results import Status
@@ -72,7 +72,10 @@ def attaining(policy: Any, problem: Problem, optimum: Best) -> Any:
         least = utility - 2 * TIE * np.finfo(utility.dtype).eps * spread
         if (attains := ~tried.failed & (tried.total >= least)).all():
             return policy
-        policy = heading_for(attains, policy, problem, optimum)
+        ends = ending(problem, optimum)
+        step = problem.matrix.first_step_toward(optimum.tied, attains | ends.any(1), utility.dtype)
+        step = np.where(step < 0, optimum.found.policy, step)
+        policy = np.where(attains, policy, np.where(ends.any(1), first_true(ends), step))
     return optimum.found.policy
 
 

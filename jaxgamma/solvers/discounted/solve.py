@@ -22,7 +22,14 @@ from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.arguments import check_initial, check_limits
 from jaxgamma.solvers.discounted.bounds import error_bound
 from jaxgamma.solvers.discounted.evaluation import backup, with_derivative
-from jaxgamma.solvers.discounted.problem import Problem, Task, magnification, step_limit, task_of
+from jaxgamma.solvers.discounted.problem import (
+    STOP,
+    Problem,
+    Task,
+    magnification,
+    step_limit,
+    task_of,
+)
 from jaxgamma.solvers.discounted.second_look import (
     attaining,
     closest_bound,
@@ -127,6 +134,24 @@ def optimum(
     utility = with_derivative(mdp, found.policy, found.utility)
     q = with_derivatives_of(masked_backup, (mdp, utility, found.status), found.q)
     return found._replace(utility=utility, q=q)
+
+
+def optimal_utility(mdp: MDP) -> tuple[Array, Bool[Array, ""]]:
+    """Of one instance with every Γ below 1, and whether it failed. No tie is looked at."""
+    policy, utility, failed = tiled(_SOLVE_PLAINLY, mdp.reward, task_of(mdp))
+    return with_derivative(mdp, policy, utility), failed
+
+
+def _plain_kernel(task: Task) -> tuple[Array, Array, Array]:
+    factor = magnification(task.reward)
+    task = task._replace(reward=factor * task.reward)
+    start, limit = warm_start(task.matrix, task.reward), step_limit(len(task.reward))
+    policy, series, status, _ = optimise(Problem.from_task(task), start, limit).found
+    ok = status == Status.OK
+    return xp.where(ok, policy, STOP), xp.where(ok, series.total / factor, 0), ~ok
+
+
+_SOLVE_PLAINLY = Kernel(_plain_kernel, ("int S", "float S", "bool"), shares=True)
 
 
 def masked_backup(params: tuple[MDP, Array, Array]) -> Array:

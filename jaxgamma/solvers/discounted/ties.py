@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgamma.linalg.lanes import best, choose, first_true, one_hot
+from jaxgamma.linalg.lanes import best, choose, first_true, largest, one_hot, some, some_action
 from jaxgamma.runtime.backend import xp
-from jaxgamma.runtime.control import either, times
+from jaxgamma.runtime.control import either, repeat
 from jaxgamma.solvers.discounted.iteration import Outcome, iterate
 from jaxgamma.solvers.discounted.problem import MARGIN, Problem, Start, step_limit
 from jaxgamma.solvers.results import Status
@@ -67,7 +67,7 @@ def closely_tied(problem: Problem, optimum: Best) -> Pairs:
 
 def has_rival(found: Outcome, tied: Pairs) -> Bool[Array, "*B"]:
     others = tied & ~one_hot(found.policy, tied.shape[1])
-    return (found.status == Status.OK) & others.any((0, 1))
+    return (found.status == Status.OK) & some(others, 2)
 
 
 def _refined(problem: Problem, first: Best, needed: Array) -> Best:
@@ -107,26 +107,44 @@ def lowest_tied(problem: Problem, tied: Pairs) -> Int[Array, "S *B"]:
     return first_true(pays >= top - TIE * xp.finfo(like.dtype).eps * xp.abs(top))
 
 
-def heading_for(good: Bool[Array, "S *B"], policy: Array, problem: Problem, optimum: Best) -> Array:
-    """`policy`, in which the other states end if they can, or step nearer to a good state."""
-    ends = optimum.tied & (problem.rows_sum_to() < 1 - 4 * problem.rounding)
-    can_end = ends.any(1)
-    step = problem.matrix.first_step_toward(optimum.tied, good | can_end, problem.reward.dtype)
-    others = xp.where(can_end, first_true(ends), xp.where(step < 0, optimum.found.policy, step))
-    return xp.where(good, policy, others)
+def ending(problem: Problem, optimum: Best) -> Pairs:
+    """The tied actions that may end the process."""
+    return optimum.tied & (problem.rows_sum_to() < 1 - 4 * problem.rounding)
+
+
+class _Search(NamedTuple):
+    number: Int[Array, "*B"]
+    reached: Bool[Array, "S *B"]
+    policy: Int[Array, "S *B"]
 
 
 def sure_to_end(policy: Int[Array, "S *B"], problem: Problem, optimum: Best) -> Int[Array, "S *B"]:
     """A tied `policy`, mended where it would go round a loop for ever.
 
-    The graph decides that if no Γ is above 1. Otherwise the optimum's own policy is returned.
+    If no Γ is above 1, three searches backward through the graph decide that. They share one loop.
+    Search 0 finds the states from which the policy can end. Search 1 finds those from which it can
+    reach the others, and they need mending. Search 2 steers them to an end or to a sound state.
+    If some Γ is above 1, the optimum's own policy is returned.
     """
-    sums, matrix = problem.rows_sum_to(), problem.matrix.under(policy)
-    ends = choose(sums, policy) < 1 - 4 * problem.rounding
-    # First the states that cannot reach an end, and then those that cannot reach one of them.
-    good = times(2, lambda _, marked: ~matrix.reaching(marked, sums.dtype), ends)
-    grows = (optimum.tied & (sums > 1 + problem.rounding)).any((0, 1))
-    return xp.where(grows, optimum.found.policy, heading_for(good, policy, problem, optimum))
+    n_actions, ends = optimum.tied.shape[1], ending(problem, optimum)
+
+    def widen(old: _Search) -> _Search:
+        allowed = xp.where(old.number < 2, one_hot(old.policy, n_actions), optimum.tied)
+        steps = allowed & problem.matrix.leads_to(old.reached, problem.reward.dtype)
+        joins = some_action(steps) & ~old.reached
+        steered = xp.where(joins & (old.number == 2), first_true(steps), old.policy)
+        widened = _Search(old.number, old.reached | joins, steered)
+
+        is_mended, can_end = old.reached & (old.number == 1), some_action(ends)
+        mended = xp.where(can_end, first_true(ends), optimum.found.policy)
+        targets = ~old.reached | is_mended & can_end
+        following = _Search(old.number + 1, targets, xp.where(is_mended, mended, old.policy))
+        return either(some(joins), widened, following)
+
+    grows = some(optimum.tied & (problem.rows_sum_to() > 1 + problem.rounding), 2)
+    first = _Search(xp.zeros_like(policy[0]), choose(ends, policy), policy)
+    found = repeat(lambda search: search.number < 3, widen, first).policy
+    return xp.where(grows, optimum.found.policy, found)
 
 
 def may_hide_a_gain(problem: Problem, optimum: Best) -> Bool[Array, "*B"]:
@@ -135,7 +153,7 @@ def may_hide_a_gain(problem: Problem, optimum: Best) -> Bool[Array, "*B"]:
     Such a loop has a tiny reward, or small rewards of both signs, or a switch that was taken back.
     """
     (utility, size, *_), eps = optimum.found.series, xp.finfo(problem.reward.dtype).eps
-    paid, scale = xp.where(optimum.tied, problem.reward, 0), size.max(0)
-    small = xp.where((paid < 0).any((0, 1)), SMALLER, eps**0.5) * scale
+    paid, scale = xp.where(optimum.tied, problem.reward, 0), largest(size)
+    small = xp.where(some(paid < 0, 2), SMALLER, eps**0.5) * scale
     gains = optimum.q - utility[:, None] > TIE * eps * (optimum.terms + size[:, None])
-    return (gains | (paid > 0) & (paid < small)).any((0, 1))
+    return some(gains | (paid > 0) & (paid < small), 2)

@@ -10,18 +10,15 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.linalg.iterative import Iterative
-from jaxgamma.linalg.lanes import best, choose, first_near_best, some, total
+from jaxgamma.linalg.lanes import best, choose, first_near_best
 from jaxgamma.linalg.matrix import Product, Series, is_modest
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import either, norm, repeat, times
-from jaxgamma.runtime.plan import Plan, Solver, Storage
+from jaxgamma.runtime.plan import Plan, Storage
 from jaxgamma.solvers.discounted.problem import MARGIN, Problem, Start
 
 _LOG = logging.getLogger("jaxgamma.rounds")
 _CYCLE = 4  # Backups from one extrapolation to the next.
-_NEAR = 1e-3  # A cycle that changes the utility by less than this share is the last.
-
-
 _ROUGH_ROUNDS = 30
 _EXPLOSION = 1000  # A residual that grows by this factor belongs to a divergent policy.
 
@@ -34,7 +31,9 @@ def warm_start(matrix: Any, reward: Float[Array, "S A *B"], initial: Array | Non
     if matrix.storage == Storage.DENSE:
         if utility is None:
             utility = extrapolated(
-                lambda u: best(reward + matrix.apply(u))[0], best(reward)[0], matrix.plan
+                lambda u: best(reward + matrix.apply(u))[0],
+                xp.zeros_like(reward[:, 0]),
+                matrix.plan,
             )
         return Start(greedy(matrix, reward, utility), utility)
     if not matrix.uses_scipy or (matrix.is_wide() and matrix.factor.max() < 1 - 1e-6):
@@ -74,20 +73,16 @@ def extrapolated(
     if plan.on_gpu:  # There, a backup takes as many launches as an elimination does.
         return xp.zeros_like(start)
 
-    def cycle(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        utility, left = state
+    def cycle(_: Any, utility: Array) -> Array:
         first = utility, utility, utility
         latest, previous, earlier = times(_CYCLE, lambda _, x: (backup(x[0]), *x[:2]), first)
         change, before = latest - previous, previous - earlier
-        ratio = total(change * before) / total(before * before)
+        ratio = (change * before).sum(0) / (before * before).sum(0)
         found = previous + change / (1 - xp.where(ratio > 0, xp.minimum(ratio, 0.99), 0))
-        found = xp.where(is_modest(found), found, 0)
-        return found, xp.where(some(xp.abs(found - utility) > _NEAR * xp.abs(found)), left - 1, 0)
+        return xp.where(is_modest(found), found, 0)
 
-    # A backup of a shared tile costs little beside factorising its models one by one.
-    most = 1 + len(start) // 8 if plan.solver is Solver.SHARED else 1 + (len(start) > 14)
-    first = start, xp.full_like(start[0], most, xp.int32)
-    return (cycle(first) if most == 1 else repeat(lambda state: state[1] > 0, cycle, first))[0]
+    # A backup costs S² and an elimination S³, so a larger model can afford more of them.
+    return times(1 + min(len(start) // 16, 2), cycle, start)
 
 
 class _Rough(NamedTuple):
