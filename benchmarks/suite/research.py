@@ -31,8 +31,10 @@ SHARED = (
     "solve_soft/rewards",
     "solve_finite/rewards",
 )
+_GRADIENTS = {"grad": "evaluate", "grad_soft": "solve_soft"}
 IN_A_LOOP = tuple(
-    f"{name}/loop" for name in ("solve", "solve_soft", "solve_finite", "evaluate_finite", "grad")
+    f"{name}/loop"
+    for name in ("solve", "solve_soft", "solve_finite", "evaluate_finite", *_GRADIENTS)
 )
 
 
@@ -49,16 +51,24 @@ def _in_a_loop(name, row):
     models = jg.random_mdp(keys[0], row.states, row.actions, batch=TURNS, dtype=row.dtype)
 
     def plain(mdp, policy):
-        solver = getattr(textbook, "evaluate" if name == "grad" else name)
+        solver = getattr(textbook, "implicit_soft" if name == "grad_soft" else solved)
         return solver(mdp.transition, mdp.reward, mdp.discount, policy)
 
     def looped(f):
-        turn = jax.grad(lambda *x: (f(*x) ** 2).sum(), allow_int=True) if name == "grad" else f
-        pick = (lambda found: found.discount) if name == "grad" else (lambda found: found)
-        return lambda *arrays: jax.lax.map(lambda x: pick(turn(*x)), arrays)
+        def loss(mdp, policy):
+            return (jax.tree.leaves(f(mdp, policy))[0] ** 2).sum()
 
-    policies = jg.random_policy(keys[1], models, stochastic=True)
-    return looped(plain), looped(_OURS.get(name, jg.evaluate)), (models, policies)
+        def gradient(mdp, policy):
+            return jax.grad(loss, allow_int=True)(mdp, policy).discount
+
+        turn = gradient if name in _GRADIENTS else f
+        return lambda *arrays: jax.lax.map(lambda x: turn(*x), arrays)
+
+    policies, solved = (
+        jg.random_policy(keys[1], models, stochastic=True),
+        _GRADIENTS.get(name, name),
+    )
+    return looped(plain), looped(_OURS[solved]), (models, policies)
 
 
 def _shared(name, varied, transition, rewards, policies):

@@ -65,6 +65,14 @@ def solve_soft(transition, reward, discount, policy):
     return jax.lax.while_loop(lambda state: state[1], improve, (0 * reward[:, 0], True, 0))[0]
 
 
+def implicit_soft(transition, reward, discount, policy):
+    """With derivatives: the optimal policy is held fixed, and evaluated once more."""
+    utility = solve_soft(*jax.lax.stop_gradient((transition, reward, discount)), policy)
+    q = jax.lax.stop_gradient(reward + discount * expect(transition, utility))
+    logits = jax.nn.log_softmax(q)
+    return evaluate(transition, reward - logits, discount, jnp.exp(logits))
+
+
 def solve_finite(transition, reward, discount, policy):
     def step(utility, _):
         return ((reward + discount * expect(transition, utility)).max(1),) * 2

@@ -246,9 +246,9 @@ def _faults(
     if ends is not None:
         text = "is {}, but it must be True, False or a probability."
         yield Fault(used(~((ends >= 0) & (ends <= 1))), "ends", ends, text)
-    yield Fault(
-        ~available.any(-1), "available", available[..., 0], f"leaves no action. {EMPTY_ROW}."
-    )
+    if not certainly(available.all):
+        text = f"leaves no action. {EMPTY_ROW}."
+        yield Fault(~available.any(-1), "available", available[..., 0], text)
 
 
 def _row_sums(rows: Listed) -> tuple[Array, Array]:
@@ -303,10 +303,9 @@ def normalise(given: Arguments, has_new_rows: bool) -> tuple[tuple[Any, ...], Bo
         discount = discount * (1 - ends) if alike else by_entry(discount) * by_entry(1 - ends)
         ends = ends[..., 0] if ends.shape[-1] == 1 else ends
 
-    terminal = (reward == 0).all(-1) & xp.ones_like(valid)[..., None]
-    if certainly(lambda: not (terminal.any() and (discount == 1).any())):
-        terminal = xp.zeros_like(terminal)
-    else:
+    terminal = xp.zeros(np.broadcast_shapes(reward.shape[:-1], (*valid.shape, 1)), bool)
+    if not certainly(lambda: not (discount == 1).any() or not (reward == 0).all(-1).any()):
+        terminal |= (reward == 0).all(-1)
         happens, changes = probability != 0, discount != 1
         changes = changes[..., 0] if changes.shape[-1] == 1 else rows.any(happens & changes)
         terminal &= ~(used & (rows.any(happens & ~rows.returns()) | changes)).any(-1)

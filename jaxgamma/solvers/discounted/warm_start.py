@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.linalg.iterative import Iterative
-from jaxgamma.linalg.lanes import best, choose, first_near_best
+from jaxgamma.linalg.lanes import best, choose, first_near_best, largest
 from jaxgamma.linalg.matrix import Product, Series, is_modest
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import either, norm, repeat, times
-from jaxgamma.runtime.plan import Plan, Storage
+from jaxgamma.runtime.plan import Plan, Solver, Storage
 from jaxgamma.solvers.discounted.problem import MARGIN, Problem, Start
 
 _LOG = logging.getLogger("jaxgamma.rounds")
 _CYCLE = 4  # Backups from one extrapolation to the next.
+_TWO_CYCLES_FROM = 16  # States. A backup costs S², and an elimination S³.
+_NEAR = 1e-3  # A cycle that changes the utility by less than this share is the last.
 _ROUGH_ROUNDS = 30
 _EXPLOSION = 1000  # A residual that grows by this factor belongs to a divergent policy.
 
@@ -81,8 +83,17 @@ def extrapolated(
         found = previous + change / (1 - xp.where(ratio > 0, xp.minimum(ratio, 0.99), 0))
         return xp.where(is_modest(found), found, 0)
 
-    # A backup costs S² and an elimination S³, so a larger model can afford more of them.
-    return times(1 + min(len(start) // 16, 2), cycle, start)
+    if plan.solver is not Solver.SHARED:
+        return times(1 if len(start) < _TWO_CYCLES_FROM else 2, cycle, start)
+
+    # A backup of a shared tile costs little beside factorising its models one by one.
+    def until_near(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        found = cycle(None, state[0])
+        is_far = largest(xp.abs(found - state[0])) > _NEAR * largest(xp.abs(found))
+        return found, xp.where(is_far, state[1] - 1, 0)
+
+    first = start, xp.int32(1 + len(start) // 8)
+    return repeat(lambda state: state[1] > 0, until_near, first)[0]
 
 
 class _Rough(NamedTuple):
