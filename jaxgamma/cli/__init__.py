@@ -16,7 +16,7 @@ from jaxgamma.cli.options import (
     SolveOptions,
     VerifyOptions,
 )
-from jaxgamma.cli.output import BAD_INPUT, BUG
+from jaxgamma.cli.output import BAD_INPUT, BUG, forgiving
 from jaxgamma.errors import InputError
 from jaxgamma.text import printable
 
@@ -248,8 +248,10 @@ def chain(
 
 def main() -> None:
     """Run the command. Bad input gets one line, and exit status 2."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.stdout, sys.stderr = forgiving(sys.stdout), forgiving(sys.stderr)
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(standalone_mode=False, prog_name="jaxgamma"))
     except typer.Abort:

@@ -40,10 +40,10 @@ Content = dict[str, Any]
 def run_chain(options: ChainOptions) -> int:
     """Describe, print, and return the exit status."""
     content = describe(_read(options))
-    _print(console_for(options.json), content)
     write_json(options.json, content)
     if options.csv:
         write_csv(options.csv, _rows(content, lambda x: x if x is None else float(x)))
+    _print(console_for(options.json), content)
     return 0
 
 

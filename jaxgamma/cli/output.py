@@ -1,8 +1,12 @@
 """Text and JSON on their way out."""
 
+import contextlib
+import io
 import json
 import math
 import os
+import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,8 +20,32 @@ if TYPE_CHECKING:
 
 MOST_ROWS = 2000
 """Past this many states, only the JSON lists them all."""
+WIDTH = 100
 BAD_INPUT, BUG = 2, 70
 """Exit statuses. Python's own for an uncaught error is 1, which here means a violation."""
+
+
+class _Pipe(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def forgiving(stream: Any) -> Any:
+    """A standard stream that outlives its reader, as in `jaxgamma verify | head`."""
+    if stream not in (sys.__stdout__, sys.__stderr__) or stream.isatty():
+        return stream
+    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(pipe, stream.encoding, line_buffering=True)
+
+
+def print_text(console: "Console", text: str, style: str | None = None) -> None:
+    """A paragraph, in lines that fit a terminal of 100 columns."""
+    width = min(console.width, WIDTH)
+    lines = textwrap.fill(printable(text), width, break_long_words=False, break_on_hyphens=False)
+    console.print(lines, style=style)
 
 
 def console_for(json_destination: str | None) -> "Console":
@@ -91,7 +119,8 @@ def write_json(destination: str | None, content: dict[str, Any]) -> None:
     if destination == "-":
         print(text, end="")
     elif Path(destination).exists() and not Path(destination).is_file():
-        Path(destination).write_text(text)  # A pipe or a device cannot be replaced.
+        with contextlib.suppress(BrokenPipeError):
+            Path(destination).write_text(text)  # A pipe or a device cannot be replaced.
     else:
         with replacing(destination) as file:
             file.write(text.encode())

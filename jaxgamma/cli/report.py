@@ -1,15 +1,15 @@
 """A verification's report as text, Markdown or LaTeX. Most of it is made from the report's JSON."""
 
+import itertools
 import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich.console import Console
 
-from jaxgamma.cli.output import print_table
+from jaxgamma.cli.output import WIDTH, print_table, print_text
 from jaxgamma.io.atomic import replacing
 from jaxgamma.model.display import model_rows
 from jaxgamma.text import counted, printable
@@ -26,7 +26,7 @@ SETTING = (
     "The paper's setting has a positive Γ(s,a) and a deterministic policy. The extensions are "
     "Γ(s,a,s'), Γ = 0 or a terminal state, and stochastic policies."
 )
-_MOST_SHOWN = 40  # Rows of a model.
+_MOST_SHOWN = 8  # Rows of a model.
 
 
 def coverage_rows(content: Content) -> Rows:
@@ -97,7 +97,7 @@ def _listed(items: list[str]) -> str:
 
 def print_verdict(console: Console, content: Content, failures: list[str]) -> None:
     for failure in failures:
-        console.print(printable(f"FAILED: {failure}."), style="bold red")
+        print_text(console, f"FAILED: {failure}.", style="bold red")
     if failures:
         return
     claims, sentences = content["claims"], ["Passed."]
@@ -105,7 +105,7 @@ def print_verdict(console: Console, content: Content, failures: list[str]) -> No
         sentences.append(f"{_in_words(held)} had no violations.")
     if claims.get(AS_PRINTED, {}).get("violated"):
         sentences.append("Theorem 4 as printed in the paper was refuted, as expected.")
-    console.print(printable(" ".join(sentences)), style="bold green")
+    print_text(console, " ".join(sentences), style="bold green")
 
 
 def print_counts(console: Console, content: Content) -> None:
@@ -117,7 +117,7 @@ def print_counts(console: Console, content: Content) -> None:
     if "theorem-4" in content["claims"]:
         console.print("theorem-4 is the amended theorem. --details prints every statement.")
     for line in _checks_of_the_run(content):
-        console.print(textwrap.fill(line, min(console.width, 90)))
+        print_text(console, line)
 
 
 def _checks_of_the_run(content: Content) -> Iterator[str]:
@@ -135,17 +135,45 @@ def print_details(console: Console, content: Content) -> None:
     outcomes = {True: "caught", False: "NOT caught"}
     tried = [f"Wrong variant {x}: {outcomes[y]}." for x, y in content["wrong_variants"].items()]
     for line in ("", SETTING, NOTATION, "", *stated, "", *tried, "", *provenance(content), speed):
-        console.print(printable(line))
+        print_text(console, line)
 
 
 def print_refutations(console: Console, report: Report) -> None:
     """The smallest model met that refutes each claim that was expected to fail."""
     for name, index, why in report._refutations():
-        model, _ = report.instance(index, name)
+        model = report.instance(index, name)[0]
+        rows = model_rows(model)
         console.print(f"\nThe smallest model that refutes {name} is instance {index:,}:\n")
-        if np.asarray(model.available).sum() <= _MOST_SHOWN:
-            print_table(console, model_rows(model), left=(0, 1, 2))
-        console.print("\n" + textwrap.fill(why, min(console.width, 90)))
+        is_small = len(rows) <= 1 + _MOST_SHOWN and _width(rows) <= WIDTH
+        if not is_small:
+            rows = [rows[0], *_rows_without_a_choice(rows[1:])[:_MOST_SHOWN]]
+            rows = [tuple(textwrap.shorten(x, 30, placeholder=" …") for x in row) for row in rows]
+        print_table(console, rows, left=(0, 1, 2))
+        console.print()
+        print_text(console, why)
+        if not is_small:
+            console.print(
+                "Only the states in which all actions are alike are shown. The whole model is"
+            )
+            print_text(console, _how_to_draw(report, index))
+
+
+def _width(rows: Rows) -> int:
+    return sum(3 + max(map(len, column)) for column in zip(*rows, strict=True)) - 3
+
+
+def _rows_without_a_choice(rows: Rows) -> Rows:
+    by_state = (list(own) for _, own in itertools.groupby(rows, lambda row: row[0]))
+    return [row for own in by_state if len({x[2:] for x in own}) == 1 for row in own]
+
+
+def _how_to_draw(report: Report, index: int) -> str:
+    part = next(p for p in report._parts if index < p.start + p.instances)
+    stream, index = part.streams[0], index - part.start
+    if stream.given is not None:
+        return f"model {index % len(stream.given)} of {part.label}."
+    size = f"n_states={stream.n_states}, n_actions={stream.n_actions}"
+    return f"jg.verify(instances={index + 1}, {size}, seed={report.seed}).instance({index})[0]"
 
 
 # It needs no package, and no support for Unicode.

@@ -70,7 +70,8 @@ def _has_gpus() -> bool:
     platforms = jax.config.values["jax_platforms"] or "cuda"
     plugins = importlib.metadata.entry_points(group="jax_plugins").names
     is_wanted = "cuda" in platforms or "gpu" in platforms
-    return is_wanted and any("cuda" in name for name in plugins) and Path("/dev/nvidiactl").exists()
+    has_driver = any(Path(name).exists() for name in ("/dev/nvidiactl", "/dev/dxg"))  # Or WSL2's.
+    return is_wanted and has_driver and any("cuda" in name for name in plugins)
 
 
 def _count_gpus(visible: str | None) -> int:
@@ -82,7 +83,7 @@ def _count_gpus(visible: str | None) -> int:
         with contextlib.suppress(OSError):
             os.close(os.open(device, os.O_RDONLY))
             count += 1
-    return count
+    return count or int(Path("/dev/dxg").exists())  # WSL2 has one file for all its GPUs.
 
 
 def _require_free(address: str) -> None:

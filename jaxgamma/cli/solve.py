@@ -71,10 +71,10 @@ def run_solve(options: SolveOptions) -> int:
         )
     with _showing_rounds():
         content = answer(mdp, options)
-    _print(console_for(options.json), content)
     write_json(options.json, content)
     if options.csv and _has_numbers(content):
         write_csv(options.csv, _csv_rows(content))
+    _print(console_for(options.json), content)
     return 0 if content["status"] == "OK" else 1
 
 

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from jaxgamma.cli.models import find_model, terminal_states
 from jaxgamma.cli.options import PopulationOption, VerifyOptions
-from jaxgamma.cli.output import console_for, print_table, write_json
+from jaxgamma.cli.output import console_for, print_table, print_text, write_json
 from jaxgamma.cli.progress import Checkpointer, has_checkpoint
 from jaxgamma.cli.report import (
     print_counts,
@@ -95,6 +95,14 @@ def _conclude(options: VerifyOptions, report: Report, found: Found) -> int:
             )
             if verdict == Verdict.VIOLATED:
                 failures.append(f"{name} violates {claim}")
+    saved = save_violations(report, options.violations)
+    extra = {"ok": not failures, "violations": {name: str(path) for name, path in saved.items()}}
+    write_json(options.json, content | extra | {"exact": exact})
+    if options.table:
+        write_table(options.table, content)
+    if options.plot:
+        _draw(report, options.plot)
+
     print_verdict(console, content, failures)
     print_counts(console, content)
     if exact:
@@ -103,16 +111,9 @@ def _conclude(options: VerifyOptions, report: Report, found: Found) -> int:
     if options.details:
         print_details(console, content)
     for note in notes:
-        console.print(printable(note))
-    saved = save_violations(report, options.violations)
+        print_text(console, note)
     for path in saved.values():
         console.print(printable(f"To reproduce: jaxgamma verify {path}"))
-    extra = {"ok": not failures, "violations": {name: str(path) for name, path in saved.items()}}
-    write_json(options.json, content | extra | {"exact": exact})
-    if options.table:
-        write_table(options.table, content)
-    if options.plot:
-        _draw(report, options.plot)
     return 1 if failures else 0
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 
 from jaxgamma.errors import InputError
+from jaxgamma.runtime.placement import default_platform
 
 # For versions 1 and 2 of cgroups: the limit, the use, and the part of it that is only a cache.
 _MEMORY_FILES = (
@@ -81,7 +82,7 @@ def device_memory() -> int:
 
 def free_memory(*, on_each_device: bool = False) -> int:
     """In bytes: that of the machine or container, and of a GPU. A result may pass through both."""
-    devices = jax.local_devices()
+    devices = jax.local_devices(backend=default_platform())
     free = min([psutil.virtual_memory().available, *memory_left()])
     own = (devices[0].memory_stats() or {}).get("bytes_limit")
     if on_each_device:

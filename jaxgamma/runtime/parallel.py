@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgamma.errors import InputError
 from jaxgamma.runtime.compiling import ONE_CORE_EACH, bounded_jit
-from jaxgamma.runtime.placement import default_platform, platform_of, snapshot, untransformed
+from jaxgamma.runtime.placement import platform_of, snapshot, untransformed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -97,9 +97,9 @@ _call_traced = bounded_jit(_call, 5)
 _call_tuned = bounded_jit(_call, 5, **ONE_CORE_EACH)
 
 
-def on_each_device(f: Callable[..., T], n_shared: int, **options: Any) -> Any:
+def on_each_device(f: Callable[..., T], mesh: Mesh, n_shared: int, **options: Any) -> Any:
     """`f`, compiled, with its first argument and its results split along their leading axis."""
-    mesh, split = local_mesh(default_platform()), PartitionSpec(DEVICES)
+    split = PartitionSpec(DEVICES)
     specs = (split, *[PartitionSpec()] * n_shared)
     return jax.jit(
         jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False), **options

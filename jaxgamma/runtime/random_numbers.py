@@ -59,6 +59,7 @@ def _draw(
     transform: Callable[[Array], Array], key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike
 ) -> Array:
     """`transform` of numbers that are uniform on the multiples of 2⁻²³ in [0, 1)."""
-    # One long axis is vectorised better than several short ones, and gives the same numbers.
+    # One long axis is vectorised better than several short ones, and gives the same numbers. The
+    # barrier keeps XLA from moving the reshape in front of the transform.
     levels = jax.random.uniform(repeatable(key), (math.prod(shape),), np.float32)
-    return transform(levels.astype(dtype)).reshape(shape)
+    return lax.optimization_barrier(transform(levels.astype(dtype))).reshape(shape)

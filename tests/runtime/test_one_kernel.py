@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgamma as jg
 from benchmarks.compiling import PROGRAMS
-from jaxgamma.runtime import dispatch
+from jaxgamma.runtime import compiling, dispatch, machine
 
 
 @pytest.mark.slow
@@ -38,11 +38,14 @@ def test_the_kernel_itself_settles_everyday_models(size):
     models = everyday(size)
     expected = jax.tree.map(lambda *x: np.stack(x), *(tuple(jg.solve(m)) for m in models))
     assert {jg.Status.OK} < set(expected[3].tolist())
-    with mock.patch.object(dispatch, "_in_numpy", side_effect=AssertionError("It gave up.")):
-        found = jg.solve(models)
+    found = jax.jit(jg.solve)(models)
     assert_array_equal(found.status, expected[3])
     assert_array_equal(found.policy, expected[2])
     assert_allclose(found.utility, expected[0], rtol=1e-10)
+    # Beside a tied loop, a plain call asks the host for a finite bound. It asks nothing else.
+    others = np.tile(np.r_[:4, 8:20], 2)
+    with mock.patch.object(dispatch, "_in_numpy", side_effect=AssertionError("It gave up.")):
+        assert_array_equal(jg.solve(models[others]).status, expected[3][others])
 
 
 def test_a_plain_call_on_arrays_that_seem_to_be_on_a_gpu():

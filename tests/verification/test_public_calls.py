@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import jaxgamma as jg
-from jaxgamma.linalg import direct
+from jaxgamma.linalg import followed, sweeps
 from jaxgamma.verification.claims.public_calls import check_public_calls
 
 
@@ -30,11 +30,15 @@ def test_an_error_of_1e_9_in_a_public_function_is_caught(monkeypatch, name, way)
 
 
 @pytest.mark.slow
-def test_an_error_in_the_tuned_kernels_is_caught(monkeypatch):
-    right = direct.solve_small
-    monkeypatch.setattr(direct, "solve_small", lambda *x: [y * (1 + 1e-9) for y in right(*x)])
+def test_an_error_in_the_sweeps_is_caught(monkeypatch):
+    right = sweeps.by_a_sweep
+
+    def wrong(matrix, b, *rest):
+        return right(matrix, b * (1 + 1e-9), *rest)
+
+    for module in sweeps, followed:
+        monkeypatch.setattr(module, "by_a_sweep", wrong)
     jax.clear_caches()
     found = failures()
     jax.clear_caches()
-    assert "evaluate on a batch" in found
-    assert "evaluate on one model" not in found
+    assert found == ["evaluate on a batch", "solve on a batch"]

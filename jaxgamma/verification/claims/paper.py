@@ -12,6 +12,7 @@ from jaxgamma.solvers.discounted.evaluation import successor
 from jaxgamma.solvers.discounted.problem import MARGIN
 from jaxgamma.solvers.discounted.solve import solve
 from jaxgamma.solvers.optimizing import optimizing_mdp, value_gap
+from jaxgamma.solvers.results import Status
 from jaxgamma.verification.claims.by_iteration import expect, mix
 from jaxgamma.verification.claims.case import (
     Case,
@@ -35,6 +36,7 @@ def _theorems_6_and_7(case: Case, visits: Float[Array, "S S"]) -> tuple[Check, C
 
     # Theorem 6: the optimizing MDP, solved afresh, has V* = U*, and Q* one raw backup of U*.
     solution = solve(model)
+    proved &= solution.status != Status.NOT_CONVERGED  # The kernel leaves these to the host.
     best = solution.utility
     q = model.reward + expect(case.weights, best)
     ordinary = optimizing_mdp(model, gamma, solution=solution)

@@ -1,9 +1,9 @@
 """Checks the functions that the claims use, called as users call them.
 
-The claims are compiled into one program with the general kernels. A user's plain call runs other
-code: NumPy for one model, and the fast kernels for a batch. So every run also calls each function
-by its public name in those two ways. The answers are compared with the definitions, in arithmetic
-that shares nothing with the solvers.
+The claims run the kernels that users run, but inside one program, and on small models. So every
+run also checks what that program does not: each function in NumPy, and the compiled chunks, on
+models that are large enough for sweeps, with and without a shared transition. The answers are
+compared with the definitions, in arithmetic that shares nothing with the solvers.
 """
 
 from collections.abc import Callable
@@ -15,11 +15,13 @@ import numpy as np
 import jaxgamma
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.sampling import FAMILIES, planted_discount, shape_family
+from jaxgamma.model.stacking import expanded
 from jaxgamma.runtime.backend import host, xp
+from jaxgamma.runtime.plan import FEW, MEDIUM
 
-_EACH_FAMILY = 6
+_EACH_FAMILY = FEW // len(FAMILIES)  # NumPy takes a batch of this size.
 _GAMMA = 0.9
-_DOUBLINGS = 14  # Every sampled radius is at most 0.99, and 0.99 to the power 2**14 is 1e-72.
+_DOUBLINGS = 12  # Every sampled radius is at most 0.99, and 0.99 to the power 2**12 is 1e-18.
 _ROUNDS = 30  # Of policy iteration, which needs fewer than ten here.
 _TOLERANCE = 1e-11  # As a share of the largest number compared.
 
@@ -31,28 +33,39 @@ _CALLS: dict[str, Callable[[MDP, Any], tuple[Any, ...]]] = {
     "optimizing_mdp": lambda mdp, _: _arrays_of(jaxgamma.optimizing_mdp(mdp, _GAMMA)),
     "value_gap": lambda mdp, policy: tuple(jaxgamma.value_gap(mdp, policy, _GAMMA)),
 }
-# The functions to call, by states and actions. At the second size the fast kernels are other code,
-# which has no lanes. `optimizing_mdp` and `value_gap` have no kernels of their own.
-_SIZES = {(3, 3): tuple(_CALLS), (26, 3): ("evaluate", "successor", "certify", "solve")}
+_SMALL, _LARGE = 3, MEDIUM + 1
 
 
 def _arrays_of(mdp: MDP) -> tuple[Any, ...]:
     return mdp.transition, mdp.reward, mdp.discount
 
 
-@jax.enable_x64(True)
-def check_public_calls(seed: int) -> dict[str, bool]:
+def check_public_calls(seed: int, device: Any = None) -> dict[str, bool]:
     """Whether each call was right, under a name such as "solve on a batch"."""
+    with jax.enable_x64(True), jax.default_device(device):
+        return _checked(seed)
+
+
+def _checked(seed: int) -> dict[str, bool]:
     passed: dict[str, bool] = {}
-    for size, names in _SIZES.items():
-        models, policies = _sample(np.random.default_rng([seed, *size]), *size)
+
+    def check(name: str, way: str, models: MDP, policies: Any, truths: Any, at: Any) -> None:
+        pairs = zip(_CALLS[name](models, policies[at]), truths[name], strict=True)
+        is_right = all(_agrees(np.asarray(x), truth[at]) for x, truth in pairs)
+        passed[f"{name} on {way}"] = passed.get(f"{name} on {way}", True) and is_right
+
+    for size in _SMALL, _LARGE:
+        models, policies = _sample(np.random.default_rng([seed, size]), size, 3)
         truths = _by_definition(jax.device_get(models), policies)
-        ways: list[Any] = [("one model", i) for i in range(0, len(models), _EACH_FAMILY)]
-        for name in names:
-            for way, index in [*ways, ("a batch", slice(None))]:
-                pairs = zip(_CALLS[name](models[index], policies[index]), truths[name], strict=True)
-                is_right = all(_agrees(np.asarray(x), truth[index]) for x, truth in pairs)
-                passed[f"{name} on {way}"] = passed.get(f"{name} on {way}", True) and is_right
+        for name in _CALLS:
+            check(name, "one model", models[0], policies, truths, 0)
+            if size == _SMALL:
+                check(name, "a batch", models, policies, truths, slice(None))
+    twice = np.arange(FEW + 1) % len(models)  # Enough to be compiled.
+    check("evaluate", "a batch", models[twice], policies, truths, twice)
+    shared = models[:1].replace(reward=np.asarray(models.reward)[twice])
+    truths = _by_definition(jax.device_get(expanded(shared)), policies[twice])
+    check("solve", "a batch", shared, policies[twice], truths, slice(None))
     return passed
 
 

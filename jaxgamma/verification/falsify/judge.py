@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.runtime.control import highest
+from jaxgamma.runtime.plan import planned_platform
 from jaxgamma.runtime.user_functions import for_each
 from jaxgamma.verification.claims.check import Claim, entries
 from jaxgamma.verification.falsify.trials import Trial, is_real, pick
@@ -95,7 +96,9 @@ def judging(claim: Claim, with_slope: bool) -> Callable[[Trial, Array, Array], J
                 *found, lax.cond(slope_wanted, lambda: pull(jnp.ones_like(value))[0], lambda: flat)
             )
 
-        return for_each(jax.jit(one), (trials, by_ratio))
+        # One model at a time needs the fewest kernels, and compiling is most of a search.
+        each = lax.map if planned_platform() == "cpu" else for_each
+        return each(one, (trials, by_ratio))
 
     return judge
 

@@ -84,6 +84,7 @@ def claim_a_gpu(group: ProcessGroup, machine: str, gpus: int) -> None:
             "none, and JAX cannot join the two kinds. Start every process with JAX_PLATFORMS=cpu, "
             "or give each kind of machine a run of its own with another --seed."
         )
-    if gpus > 1 and machines.count(machine) > 1:
+    is_chosen = jax.config.values["jax_cuda_visible_devices"] != "all"  # By JAX_LOCAL_DEVICE_IDS.
+    if gpus > 1 and machines.count(machine) > 1 and not is_chosen:
         number = machines[: group.rank].count(machine) % gpus
         jax.config.update("jax_cuda_visible_devices", str(number))

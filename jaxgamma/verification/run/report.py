@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxgamma.errors import InputError
 from jaxgamma.runtime.batch_axes import over_batch
+from jaxgamma.runtime.placement import default_platform
 from jaxgamma.text import html_table, printable, round_up, text_table
 from jaxgamma.verification.claims.check import Inputs, Statement, SuiteClaim, Verdict
 from jaxgamma.verification.run.counts import HISTOGRAM_EDGES, Counts, Tally, rate_bound
@@ -307,7 +308,8 @@ def verdict_rows(claims: Mapping[str, Mapping[str, Any]]) -> list[tuple[str, ...
 
 
 def describe_devices() -> str:
-    devices = f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
+    every = jax.devices(default_platform())
+    devices = f"{len(every)} x {every[0].device_kind}"
     return devices + (f" in {jax.process_count()} processes" if jax.process_count() > 1 else "")
 
 

@@ -123,7 +123,10 @@ def run(
         records.require_room(parts)
     with ThreadPoolExecutor(1) as pool:  # The public calls compile while the claims do.
         of_the_paper = any(claim in BUILT_IN.values() for claim in named.values())
-        public_calls: Any = pool.submit(lambda: check_public_calls(seed) if of_the_paper else {})
+        device = jax.config.values["jax_default_device"]
+        public_calls: Any = pool.submit(
+            lambda: check_public_calls(seed, device) if of_the_paper else {}
+        )
         parts = _compiled(parts)
     statements = {name: statement_of(claim) for name, claim in named.items()}
     counts = resume(parts)
@@ -161,7 +164,7 @@ class _Counter:
         done = min(done, self.records.resumed if self.records else done) - part.start
         if done < part.instances:
             done = max(done - done % stream.share, 0)
-        chunk, chunks = stream.share * jax.local_device_count(), 1
+        chunk, chunks = stream.share * stream.mesh.size, 1
         while done < part.instances:
             sizes = self.processes.gather(chunk * chunks)
             began = time.perf_counter()
@@ -240,7 +243,7 @@ _sums_on_device = bounded_jit(_sums, 2)
 
 def _compiled(parts: tuple[Part, ...]) -> tuple[Part, ...]:
     streams = list(dict.fromkeys(stream for part in parts for stream in part.streams))
-    with ThreadPoolExecutor(jax.local_device_count() + 1) as pool:
+    with ThreadPoolExecutor(streams[0].mesh.size + 1) as pool:
         # A traceback into the user's claim is clearer from this thread.
         ready = (pool.map if len(streams) > 1 else map)(Stream.compiled, streams)
         widths = {stream: done.width for stream, done in zip(streams, ready, strict=True)}

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxgamma.errors import InputError
@@ -28,9 +29,9 @@ from jaxgamma.runtime.compiling import (
     known_options,
 )
 from jaxgamma.runtime.machine import free_memory, require_memory
-from jaxgamma.runtime.parallel import on_each_device
-from jaxgamma.runtime.placement import cast, untransformed
-from jaxgamma.runtime.plan import PLAIN, Call, Plan, force_route, make_plan, planned_platform
+from jaxgamma.runtime.parallel import local_mesh, on_each_device
+from jaxgamma.runtime.placement import cast, default_platform, untransformed
+from jaxgamma.runtime.plan import PLAIN, Call, Plan, make_plan, planned_platform
 from jaxgamma.runtime.random_numbers import key_from_seed
 from jaxgamma.runtime.tiles import map_tiles
 from jaxgamma.runtime.user_functions import FrozenFunction, for_each, freeze
@@ -88,6 +89,9 @@ class Stream:
     """Instances in a tile."""
     record: Record = False
     platform: str = dataclasses.field(default_factory=planned_platform)
+    """Whose plans it follows."""
+    mesh: Mesh = dataclasses.field(default_factory=lambda: local_mesh(default_platform()))
+    """JAX's default device is set for one thread, so the devices are noted here."""
 
     @property
     def plan(self) -> Plan:
@@ -155,7 +159,7 @@ class Stream:
 
         One chunk runs while the one before is read.
         """
-        devices, key, pending = jax.local_device_count(), key_from_seed(seed), None
+        devices, key, pending = self.mesh.size, key_from_seed(seed), None
         for first in range(start, stop, devices * self.share):
             starts = first + self.share * np.arange(devices)
             launched = first, self._launch(starts, key, stop, variant)
@@ -167,7 +171,8 @@ class Stream:
 
     def compiled(self) -> "Stream":
         """With its program ready, and with tiles narrow enough for that program to fit."""
-        with jax.enable_x64(True), jax.set_mesh(None):  # They are set for one thread at a time.
+        device = jax.default_device(self.mesh.devices.flat[0])
+        with jax.enable_x64(True), jax.set_mesh(None), device:  # Each is set for one thread.
             use = self._program().memory_analysis()
         needed, width = use.temp_size_in_bytes + use.output_size_in_bytes, self.width
         while width > 1 and needed * width > self.width * free_memory(on_each_device=True) // 2:
@@ -260,15 +265,12 @@ _draw_once = bounded_jit(_draw, 1, **KEEP_NAN, **UNOPTIMISED)
 
 
 def _compile(stream: Stream, tree: Any, given: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
-    starts, key = np.zeros(jax.local_device_count(), np.int64), jax.eval_shape(key_from_seed, 0)
+    starts, key = np.zeros(stream.mesh.size, np.int64), jax.eval_shape(key_from_seed, 0)
     options = _CPU_COMPILER_OPTIONS | (UNOPTIMISED if stream.is_short else {})
     options = {} if stream.platform == "gpu" else known_options(options)
-    program = on_each_device(examine_share(stream), n_shared=4, compiler_options=options)
-    with force_route(platform=stream.platform):
-        traced = program.trace(
-            starts, tree.unflatten(given), key, np.int64(0), np.zeros(2, np.int32)
-        )
-        return traced.lower().compile()
+    program = on_each_device(examine_share(stream), stream.mesh, 4, compiler_options=options)
+    arguments = starts, tree.unflatten(given), key, np.int64(0), np.zeros(2, np.int32)
+    return program.trace(*arguments).lower().compile()
 
 
 def examine_share(stream: Stream) -> Callable[..., Any]:
