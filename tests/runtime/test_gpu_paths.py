@@ -59,7 +59,7 @@ def test_the_memory_guard_looks_at_the_host_too(monkeypatch):
         def memory_stats(self):
             return {"bytes_limit": 2**36}
 
-    monkeypatch.setattr(jax, "local_devices", lambda: [Gpu()])
+    monkeypatch.setattr(jax, "local_devices", lambda **_: [Gpu()])
     monkeypatch.setattr(machine, "memory_left", lambda: [2**20])
     assert (machine.free_memory(), machine.free_memory(on_each_device=True)) == (2**20, 2**36)
 
