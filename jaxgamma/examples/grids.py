@@ -10,6 +10,8 @@ import numpy as np
 from jaxgamma.errors import InputError
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.transitions import Successors
+from jaxgamma.runtime.backend import host, xp
+from jaxgamma.runtime.placement import is_concrete
 
 MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1)}
 _DENSE_UP_TO = 1024  # States.
@@ -29,7 +31,8 @@ def gridworld(
 
     Each cell that is not a wall is a state. They are numbered row by row, and named like `"r2c3"`.
     A move into a wall or off the map stays where it is. A step has the reward and the discount of
-    the cell that it ends in. Above 1,024 states, the model is sparse.
+    the cell that it ends in. Above 1,024 states, the model is sparse. It is differentiable in
+    `slip`, and in the numbers of `reward` and `discount`.
 
     Args:
         layout: The map, as text or as a list of rows, with one character for each cell.
@@ -45,7 +48,7 @@ def gridworld(
     ('r0c0', 'r0c1', 'r0c2', 'r1c0', 'r1c2') [ 9.  10.   0.   8.1 10. ]
     """
     grid = _read_map(layout)
-    if not 0 <= slip <= 1:
+    if is_concrete(slip) and not 0 <= slip <= 1:
         raise InputError(f"slip is {slip}, but it is a probability.")
     is_open = ~np.isin(grid, list(walls))
     if not (size := int(is_open.sum())):
@@ -57,24 +60,32 @@ def gridworld(
     ahead = numbers[*np.moveaxis(cells[:, None] + 1 + np.array(list(MOVES.values())), -1, 0)]
     is_goal = np.isin(kinds, list(goals))
     index = np.repeat(np.where(ahead < 0, own, ahead)[:, None], 4, 1)
-    chances = np.broadcast_to(np.where(np.eye(4, dtype=bool), 1 - slip, slip / 3), index.shape)
-    rows: Any = Successors(index, chances)
-    if size <= _DENSE_UP_TO:
-        rows = np.zeros((size, 4, size))
-        np.add.at(rows, (own[..., None], np.arange(4)[:, None], index), chances)
-        index = np.broadcast_to(own.T, rows.shape)
+    rows: Any
+    with host(is_concrete(slip)):
+        slip = xp.asarray(slip, float)
+        chances = xp.broadcast_to(xp.where(np.eye(4, dtype=bool), 1 - slip, slip / 3), index.shape)
+        rows = Successors(index, chances)
+        if size <= _DENSE_UP_TO:
+            rows = sum(
+                chances[..., m, None] * (index[..., m, None] == own.T[None]) for m in range(4)
+            )
+            index = np.broadcast_to(own.T, rows.shape)
 
     def by_step(name: str, given: Any, otherwise: float) -> Any:
         if not isinstance(given, Mapping):
-            return float(given)
+            return float(given) if is_concrete(given) else given
         for kind in given.keys() - set(kinds):
             raise InputError(f"{name} has an entry for {kind!r}, but no open cell is of that kind.")
-        return np.array([given.get(kind, otherwise) for kind in kinds], float)[index]
+        distinct, which = np.unique(kinds, return_inverse=True)
+        with host(is_concrete(dict(given))):
+            return xp.asarray([given.get(kind, otherwise) for kind in distinct], float)[
+                which[index]
+            ]
 
     paid = dict.fromkeys(set(goals) & set(kinds), 1.0) if reward is None else reward
     return MDP(
         rows,
-        by_step("reward", paid or 0, 0),
+        by_step("reward", 0 if isinstance(paid, Mapping) and not paid else paid, 0),
         by_step("discount", discount, _USUAL_DISCOUNT),
         states=[f"r{row}c{column}" for row, column in cells],
         actions=MOVES,

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -14,6 +15,7 @@ from jaxgamma.fitting.rows import (
     AxisLabels,
     Labels,
     any_fault,
+    choices_of,
     coded,
     detach_labels,
     in_model_order,
@@ -23,15 +25,19 @@ from jaxgamma.fitting.rows import (
     policy_faults,
     row_weights,
     same_length,
+    segments_of,
 )
-from jaxgamma.model.arrays import as_array
+from jaxgamma.model.arrays import as_array, require_count
 from jaxgamma.model.dynamics import step_discount, step_reward
-from jaxgamma.model.mdp import MDP
+from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.replacement import discount_if_going_on
 from jaxgamma.model.validation import Fault, non_negative, sums_to_one
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.solvers.discounted.evaluation import evaluate
+from jaxgamma.solvers.finite import solve_finite
 from jaxgamma.solvers.soft import solve_soft
+from jaxgamma.solvers.trajectories import Trajectory
 
 E = TypeVar("E", bound=type)
 
@@ -40,13 +46,13 @@ def _pytree(cls: E) -> E:
     """Unflattening bypasses the constructor, so that JAX may put anything in the leaves."""
     names = [field.name for field in dataclasses.fields(cls)]
 
-    def unflatten(labels: Any, leaves: Any) -> Any:
+    def unflatten(static: Any, leaves: Any) -> Any:
         evidence: Any = object.__new__(cls)
-        vars(evidence).update(zip(names, leaves, strict=True), _labels=labels)
+        vars(evidence).update(zip(names, leaves, strict=True), _labels=static[0], steps=static[1])
         return evidence
 
     jax.tree_util.register_pytree_node(
-        cls, lambda x: ([getattr(x, n) for n in names], x._labels), unflatten
+        cls, lambda x: ([getattr(x, n) for n in names], (x._labels, x.steps)), unflatten
     )
     return cls
 
@@ -54,6 +60,8 @@ def _pytree(cls: E) -> E:
 class Evidence(ABC):
     _labels: Labels = ()
     """The names and labels that its arguments had. They are matched with each model's names."""
+    steps: int | None = None
+    """The horizon of the agent, if it has one."""
     _by_row: ClassVar[tuple[str, ...]]
     """The fields whose first axis runs over the rows."""
 
@@ -324,15 +332,16 @@ class Segments(Likelihood):
 
     The return of a trajectory is R₀ + Γ₀R₁ + Γ₀Γ₁R₂ + …, and the probability of each choice is the
     sigmoid of the difference of the two returns. If the reward depends on the next state, a step
-    earns the reward of the transition that happened. The last step has no next state, so it earns
-    the mean reward.
+    earns the reward of the transition that happened. In an array, the last step has no next state,
+    so it earns the mean reward.
 
     If the model has several environments, the first is used. A bad row raises a `ValueError` that
     names it. Under `jit`, it makes the loss NaN.
 
     Args:
         better: The chosen trajectories, `[N,L,2]`. Each step is a state and an action, by name or
-            by position. Pad a short trajectory with −1 at its end.
+            by position. Pad a short trajectory with −1 at its end. Or a `Trajectory` from
+            `rollout`, of which the steps count that are `running`, up to the first discount of 0.
         worse: The trajectories that were not chosen, in the same form.
         weights: How often each row counts, `[N]`.
 
@@ -344,10 +353,16 @@ class Segments(Likelihood):
     better: Int[Array, "N L 2"]
     worse: Int[Array, "N L 2"]
     weights: Float[Array, " N"] | None
-    _by_row = "better", "worse", "weights"
+    _following: tuple[Int[Array, "N L"] | None, Int[Array, "N L"] | None]
+    """The next states of a side that came from a `Trajectory`."""
+    _by_row = "better", "worse", "weights", "_following"
 
     def __init__(self, better: Any, worse: Any, *, weights: Any = None) -> None:
-        vars(self).update(_pairs(better, worse, "N,L,2", {0: "state", 1: "action"}, weights))
+        (better, first), (worse, second) = map(segments_of, (better, worse))
+        fields = _pairs(better, worse, "N,L,2", {0: "state", 1: "action"}, weights)
+        numbered = [name for name, x in (("better", first), ("worse", second)) if x is not None]
+        fields["_labels"] = tuple(x for x in fields["_labels"] if x.field not in numbered)
+        vars(self).update(fields, _following=(first, second))
 
     def _faults(self, mdp: MDP) -> list[Fault]:
         mdp, faults = _environments(mdp)[0], []
@@ -374,15 +389,22 @@ class Segments(Likelihood):
         """The return of the better and of the worse side of each row."""
         mdp = _environments(mdp)[0]
 
-        def worth(steps: Array) -> Array:
-            state, action = steps[..., 0], steps[..., 1]
-            discounts = step_discount(mdp, state[:, :-1], action[:, :-1], state[:, 1:])
-            so_far = jnp.cumprod(jnp.where(state[:, 1:] < 0, 1, discounts), 1)
-            following = jnp.pad(state[:, 1:], ((0, 0), (0, 1)), constant_values=-1)
-            paid = jnp.where(state < 0, 0, step_reward(mdp, state, action, following))
-            return paid[:, 0] + (so_far * paid[:, 1:]).sum(1)
+        return [
+            (weight * jnp.where(state < 0, 0, step_reward(mdp, state, action, following))).sum(1)
+            for state, action, following, weight in self._weighted_steps(mdp)
+        ]
 
-        return [worth(self.better), worth(self.worse)]
+    def _weighted_steps(self, mdp: MDP) -> Iterator[tuple[Array, Array, Array, Array]]:
+        """For each side: the states, actions and next states, and the discount of each reward."""
+        for steps, seen in zip((self.better, self.worse), self._following, strict=True):
+            state, action, model = steps[..., 0], steps[..., 1], mdp
+            following = xp.concatenate([state[:, 1:], xp.full_like(state[:, :1], -1)], 1)
+            if seen is not None and mdp.ends is not None:  # It was seen not to end.
+                model = unchecked(mdp, discount=discount_if_going_on(unchecked(mdp, _originals={})))
+            discounts = step_discount(model, state[:, :-1], action[:, :-1], state[:, 1:])
+            so_far = xp.cumprod(xp.where(state[:, 1:] < 0, 1, discounts), 1)
+            weight = xp.concatenate([xp.ones_like(state[:, :1], so_far.dtype), so_far], 1)
+            yield state, action, following if seen is None else seen, weight
 
 
 def _environments(mdp: MDP) -> MDP:
@@ -404,11 +426,16 @@ class Choices(Likelihood):
     their positions, an integer could be either, and is refused.
 
     Args:
-        states: The state in which each choice was made, `[N]`.
+        states: The state in which each choice was made, `[N]`. Or a `Trajectory` from `rollout`,
+            whose `running` steps give the states, the actions and the times. `weights` and
+            `environment` then have an entry for each trajectory.
         actions: The action that was chosen, `[N]`.
         weights: How often each row counts, `[N]`.
         environment: The environment in which each choice was made, `[N]`. It is needed if the model
             has a batch axis of environments.
+        time: The step at which each choice was made, `[N]`, counted from 0. It goes with `steps`.
+        steps: If given, the agent follows `solve_finite(mdp, steps, temperature=1)`. That is
+            the model of maximum causal entropy.
 
     >>> coin = jg.MDP(np.ones((1, 2, 1)), reward=[[0, np.log(3)]], discount=0.5)
     >>> print(jnp.exp(jg.Choices([0, 0], [0, 1]).log_likelihood(coin)).round(3))
@@ -419,23 +446,34 @@ class Choices(Likelihood):
     actions: Int[Array, " N"]
     weights: Float[Array, " N"] | None
     environment: Int[Array, " N"] | None
-    _by_row = "states", "actions", "weights", "environment"
+    time: Int[Array, " N"] | None
+    _by_row = "states", "actions", "weights", "environment", "time"
 
     def __init__(
-        self, states: Any, actions: Any, *, weights: Any = None, environment: Any = None
+        self,
+        states: Any,
+        actions: Any = None,
+        *,
+        weights: Any = None,
+        environment: Any = None,
+        time: Any = None,
+        steps: int | None = None,
     ) -> None:
+        is_rollout = isinstance(states, Trajectory)
+        if is_rollout != (actions is None) or (is_rollout and time is not None):
+            raise InputError("Choices takes states and actions, or one Trajectory that has both.")
+        if is_rollout:
+            states, actions, time, weights, environment = choices_of(states, weights, environment)
+        elif (time is None) != (steps is None):
+            raise InputError("Over a finite horizon, Choices needs both time and steps.")
         states, labels = coded("states", states, "N", {None: "state"})
         actions, more = coded("actions", actions, "N", {None: "action"})
-        rows = {
-            "states": states,
-            "actions": actions,
-            "weights": row_weights(weights),
-            "environment": None
-            if environment is None
-            else indices("environment", environment, "N"),
-        }
+        rows = {"states": states, "actions": actions, "weights": row_weights(weights)}
+        for name, x in ("environment", environment), ("time", None if steps is None else time):
+            rows[name] = None if x is None else indices(name, x, "N")
         same_length(**rows)
-        vars(self).update(rows, _labels=labels + more)
+        steps = None if steps is None else require_count("steps", steps)
+        vars(self).update(rows, _labels=() if is_rollout else labels + more, steps=steps)
 
     def _places(self) -> tuple[Array, Array, Array]:
         environment = jnp.zeros_like(self.states) if self.environment is None else self.environment
@@ -448,6 +486,7 @@ class Choices(Likelihood):
                 f"The model has {len(mdp)} environments, so Choices needs environment."
             )
         return [
+            *([] if self.time is None else [out_of_range("time", self.time, self.steps, "steps")]),
             out_of_range("environment", places[0], len(mdp), "environments"),
             out_of_range("states", self.states, mdp.n_states, "states"),
             out_of_range("actions", self.actions, mdp.n_actions, "actions"),
@@ -460,6 +499,13 @@ class Choices(Likelihood):
         ]
 
     def _log_likelihood(self, mdp: MDP) -> Array:
-        q = solve_soft(_environments(mdp)).q
+        mdp, (environment, *pair) = _environments(mdp), self._places()
+        if self.steps is None:
+            q, places = solve_soft(mdp).q, (environment, *pair)
+        else:
+            q, places = (
+                solve_finite(mdp, self.steps, temperature=1).q,
+                (environment, self.time, *pair),
+            )
         log_policy = jax.nn.log_softmax(jnp.where(jnp.isnan(q), 0, q))
-        return jnp.where(jnp.isnan(q), jnp.nan, log_policy)[self._places()]
+        return jnp.where(jnp.isnan(q), jnp.nan, log_policy)[places]

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxgamma.errors import InputError
 from jaxgamma.fitting.evidence import Choices, Evidence, Segments, Utilities
-from jaxgamma.fitting.parametric import Parametric, Table
+from jaxgamma.fitting.parametric import KNOWN, Parametric, Table
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import is_deterministic
 from jaxgamma.runtime.compiling import bounded_jit
@@ -151,9 +151,9 @@ def _check_terms(name: str, evidence: Any, mdp: MDP) -> Terms:
 def unidentified(objective: Objective) -> str | None:
     """Why the evidence leaves Γ free, if a count shows that it does."""
     table, terms = objective.build, objective.terms
-    if not isinstance(table, Table):
+    if not isinstance(table, Table) or table.discount == KNOWN:
         return None
-    choices = [t for t in terms if isinstance(t, Choices)]
+    choices = [t for t in terms if isinstance(t, Choices) and t.steps is None]
     utilities = [t._for(table.template) for t in terms if isinstance(t, Utilities)]
     segments = [t for t in terms if isinstance(t, Segments)]
     available: Any = np.ones(table.template.reward.shape[-2:], bool)

@@ -16,7 +16,7 @@ from jaxgamma.model.arrays import working_dtype
 from jaxgamma.model.batches import Batched, run
 from jaxgamma.model.dynamics import discounted, is_valid, require_rows, undiscounted
 from jaxgamma.model.labels import count_axes, has_labels, labels_by_axis, names_from
-from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.mdp import MDP, renamed, unchecked
 from jaxgamma.model.naming import by_labels, by_state, features_by_pair
 from jaxgamma.model.transitions import form_of
 from jaxgamma.runtime.backend import host, xp
@@ -24,9 +24,10 @@ from jaxgamma.runtime.batch_axes import over_batch
 from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.placement import broadcast, cast, is_cheap_to_read
+from jaxgamma.runtime.placement import broadcast, cast, is_cheap_to_read, known_value, to_device
 
 _DISCOUNTS = ("state-action", "state", "constant", "transition")
+KNOWN = "known"
 _LOG_WEIGHT_LIMIT = 20.0  # Ratios of weights, up to e⁴⁰, stay finite in float32.
 
 
@@ -135,6 +136,7 @@ class Table:
     """Builds Γ as `admissible_discount` does, with the largest E[w(s')] of all that share a Γ."""
 
     template: MDP
+    """Its rewards are 0, or NaN if it is invalid. Unless Γ is known, it has 1 − `ends` for that."""
     features: Float[Array, "S A F"] | None
     discount: str = dataclasses.field(metadata={"static": True})
 
@@ -143,27 +145,57 @@ class Table:
         mdp, reward = self.template, params["reward"]
         if self.features is not None:
             reward = jnp.matmul(self.features, reward, precision="highest")
-        # The template's rewards are zero, or NaN if it is invalid.
-        reward = (
-            jnp.where(mdp.available, jnp.broadcast_to(reward, mdp.reward.shape), 0) + mdp.reward
-        )
-        contraction = _largest_contraction(reward.dtype) * jax.nn.sigmoid(params["contraction"])
+        acts = mdp.available & ~mdp.terminal[..., None]
+        reward = jnp.where(acts, jnp.broadcast_to(reward, acts.shape), 0) + mdp.reward
+        if self.discount == KNOWN:
+            return unchecked(mdp, reward=reward)
+        largest = _largest_contraction(reward.dtype)
+        log_contraction = math.log(largest) + jax.nn.log_sigmoid(params["contraction"])
+        going_on, rows = mdp.discount, form_of(mdp.transition).rows
+
+        def times(x: Array, by_pair: Array) -> Array:
+            """`x`, which may go by next state, times a factor that is 1 in a terminal state."""
+            by_pair = jnp.where(mdp.terminal[..., None], 1, jnp.broadcast_to(by_pair, acts.shape))
+            return x * (rows.spread(by_pair) if rows and x.ndim > acts.ndim else by_pair)
+
         if self.discount == "constant":
-            return unchecked(
-                mdp, reward=reward, discount=jnp.broadcast_to(contraction, reward.shape)
-            )
-        weights, rank = _positive(params["log_weights"]), len(mdp.batch_shape)
-        factors = jnp.ones_like(reward)
+            return unchecked(mdp, reward=reward, discount=times(going_on, jnp.exp(log_contraction)))
         if self.discount == "transition":
-            rows, full = require_rows(mdp, "tabular"), (*reward.shape, mdp.n_states)
-            factors = rows.gather(jnp.broadcast_to(_positive(params["log_factors"]), full))
-        scaled = unchecked(mdp, discount=factors)
-        ahead = over_batch(lambda m: discounted(m).apply(weights), rank, scaled).max(range(rank))
-        ahead = ahead.max(1, keepdims=True) if self.discount == "state" else ahead
-        discount = _discount(contraction.reshape(ahead.shape), weights, ahead)
-        discount = jnp.broadcast_to(discount, reward.shape)
-        discount = factors * rows.spread(discount) if self.discount == "transition" else discount
-        return unchecked(mdp, reward=reward, discount=discount)
+            assert rows is not None
+            full = (*reward.shape, mdp.n_states)
+            factors = jnp.broadcast_to(_positive(params["log_factors"]), full)
+            factors = rows.gather(jnp.where(mdp.terminal[..., None, None], 1, factors))
+            going_on = factors * (going_on if going_on.ndim > acts.ndim else rows.spread(going_on))
+        weights, scaled = _positive(params["log_weights"]), unchecked(mdp, discount=going_on)
+        ahead = over_batch(lambda m: discounted(m).apply(weights), acts.ndim - 2, scaled)
+        ahead = ahead.reshape(-1, *acts.shape[-2:])
+        if self.discount == "state":
+            ahead, log_contraction = (
+                ahead.swapaxes(1, 2).reshape(-1, len(weights), 1),
+                log_contraction[:, None],
+            )
+        ahead = _smooth_maximum(ahead, log_contraction)
+        discount = _discount(jnp.exp(log_contraction), weights, ahead)
+        return unchecked(mdp, reward=reward, discount=times(going_on, discount))
+
+
+def _smooth_maximum(x: Float[Array, "N S A"], log_contraction: Array) -> Float[Array, "S A"]:
+    """A power mean of the positive numbers along the first axis, or 0 if there are none.
+
+    A maximum would have a kink just where a penalty pulls the weights. This mean is never above the
+    maximum, so every Γ that a maximum reaches is reached. Its power grows as the contraction c
+    nears 1, so that it is never below √c times the maximum, and Γ stays admissible.
+    """
+    if len(x) == 1:
+        return x[0]
+    counts, is_used = (x > 0).sum(0), x > 0
+    softness = -log_contraction / (2 * math.log(len(x)))
+    logs = jnp.log(jnp.where(is_used, x, 1))
+    top = jax.lax.stop_gradient(jnp.where(is_used, logs, -jnp.inf).max(0))
+    top = jnp.where(counts > 0, top, 0)
+    terms = jnp.exp(jnp.where(is_used, logs - top[None], 0) / softness[None])
+    mean = jnp.where(counts > 0, jnp.where(is_used, terms, 0).sum(0), 1) / jnp.maximum(counts, 1)
+    return jnp.where(counts > 0, jnp.exp(top + softness * jnp.log(mean.astype(x.dtype))), 0)
 
 
 def _positive(logarithm: Array) -> Array:
@@ -171,7 +203,7 @@ def _positive(logarithm: Array) -> Array:
 
 
 def tabular(
-    transition: Any, *, available: Any = None, features: Any = None, discount: str = "state-action"
+    transition: Any, *, available: Any = None, features: Any = None, discount: Any = "state-action"
 ) -> Parametric:
     """A family of models for `fit`, with known transitions and with free rewards and discounts.
 
@@ -181,40 +213,31 @@ def tabular(
 
     Args:
         transition: `[S,A,S]`, or `[E,S,A,S]` for E environments that share R and Γ. Or
-            `Successors`, or an `Operator`.
+            `Successors`, or an `Operator`. Or a model, whose names, available actions, terminal
+            states and ends are kept.
         available: Booleans `[S,A]`.
         features: `[S,F]` or `[S,A,F]`, to make R linear in them, with the weights
             `params["reward"]`.
         discount: What Γ depends on: `"state-action"`, `"state"`, `"constant"`, or `"transition"`
-            for Γ(s,a,s'), which has a parameter for each of `[S,A,S]`.
+            for Γ(s,a,s'), which has a parameter for each of `[S,A,S]`. A number or an array, as for
+            `MDP`, is a known discount. It is not fitted, and need not be admissible.
 
     >>> model = jg.tabular(jg.examples.hills().transition, discount="state")
     >>> print(jg.certify(model.build(model.params)).admissible)
     True
     """
-    if not isinstance(discount, str) or discount not in _DISCOUNTS:
+    kind = discount if isinstance(discount, str) else KNOWN
+    if isinstance(discount, str) and discount not in _DISCOUNTS:
         raise InputError(
-            f"discount is {discount!r}, but it must be one of {', '.join(_DISCOUNTS)}."
+            f"discount is {discount!r}, but it must be a known discount, or one of "
+            f"{', '.join(_DISCOUNTS)}."
         )
-    n_axes = (
-        count_axes(transition)
-        if has_labels(transition)
-        else len(form_of(transition).checked_shape())
-    )
-    batch = n_axes - 3
-    if batch > 1:
-        raise InputError(
-            f"transition has {batch} batch axes, but at most one, of environments. "
-            "For many fits, use jax.vmap."
-        )
-    if available is not None and batch and count_axes(available) == 2:
-        available = [available]
-    template = MDP(transition, 0.0, 0.5, available)
+    template = _template(transition, available, discount if kind == KNOWN else 1.0)
     if has_labels(features):
         found = dict(labels_by_axis(features))
         states = template.states or names_from(found.get(0), template.n_states)
         actions = template.actions or names_from(found.get(1), template.n_actions)
-        template = template.replace(states=states, actions=actions)
+        template = renamed(template, states, actions)
     pairs, dtype = template.reward.shape[-2:], template.reward.dtype
     if features is not None:
         features = jnp.asarray(
@@ -225,17 +248,41 @@ def tabular(
                 f"features has shape {features.shape}, but it must be [{pairs[0]}, {pairs[1]}, F]."
             )
         features = jnp.where(template.available.reshape(-1, *pairs).any(0)[..., None], features, 0)
-    shapes = {
-        "reward": pairs if features is None else features.shape[2:],
-        "contraction": {"state": pairs[:1], "constant": ()}.get(discount, pairs),
-    }
-    if discount != "constant":
+    shapes = {"reward": pairs if features is None else features.shape[2:]}
+    if kind != KNOWN:
+        shapes["contraction"] = {"state": pairs[:1], "constant": ()}.get(kind, pairs)
+    if kind not in (KNOWN, "constant"):
         shapes["log_weights"] = pairs[:1]
-    if discount == "transition":
+    if kind == "transition":
         require_rows(template, 'discount="transition"')
         require_memory("A discount for every transition", 200 * math.prod(pairs) * pairs[0])
         shapes["log_factors"] = (*pairs, pairs[0])
-    return Parametric(
-        {name: jnp.zeros(shape, dtype) for name, shape in shapes.items()},
-        Table(template, features, discount),
-    )
+    zeros = {name: np.zeros(shape, dtype) for name, shape in shapes.items()}
+    return Parametric(jax.device_put(zeros), Table(template, features, kind))
+
+
+def _template(given: Any, available: Any, discount: Any) -> MDP:
+    """It is built with rewards of 1, so that no state becomes terminal by accident."""
+    if isinstance(given, MDP):
+        batch = len(given.batch_shape)
+    else:
+        batch = (
+            count_axes(given) if has_labels(given) else len(form_of(given).checked_shape())
+        ) - 3
+    if batch > 1:
+        raise InputError(
+            f"transition has {batch} batch axes, but at most one, of environments. "
+            "For many fits, use jax.vmap."
+        )
+    if available is not None and batch and count_axes(available) == 2:
+        available = [available]
+    if not isinstance(given, MDP):
+        mdp = MDP(given, 1.0, discount, available)
+    else:
+        fields = {"reward": 1.0, "discount": discount}
+        if (ends := known_value(given.terminal)) is None or np.any(ends):
+            fields["terminal"] = given.terminal
+        mdp = given.replace(**fields, **({} if available is None else {"available": available}))
+    with host(concrete := is_cheap_to_read(mdp.reward)):
+        zeros = 0 * xp.asarray(mdp.reward)
+    return unchecked(mdp, reward=to_device(zeros, like=mdp) if concrete else zeros, _timing=None)

@@ -9,7 +9,7 @@ from jaxgamma.errors import InputError
 from jaxgamma.fitting.evidence import Preferences, Segments
 from jaxgamma.linalg.elimination import eliminate
 from jaxgamma.linalg.matrix import ordinary_horizon
-from jaxgamma.model.dynamics import discounted, is_valid, step_discount
+from jaxgamma.model.dynamics import discounted, is_valid
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import follow, is_deterministic, probabilities
 from jaxgamma.model.validation import divisor
@@ -34,7 +34,7 @@ def coefficients(mdp: MDP, evidence: Any, used: np.ndarray) -> tuple[np.ndarray,
     if not is_valid(mdp):
         raise InputError
     if isinstance(evidence, Segments):
-        return _of_segments(mdp, evidence.better[used], evidence.worse[used])
+        return _of_segments(mdp, evidence._only(np.arange(len(evidence.better))[used]))
     sides = sides_of(evidence)[:, used]
     distinct, which = np.unique(sides.reshape(-1, 2), axis=0, return_inverse=True)
     visits = _visits_by_step(mdp, evidence, *distinct.T)
@@ -48,17 +48,18 @@ def coefficients(mdp: MDP, evidence: Any, used: np.ndarray) -> tuple[np.ndarray,
     return (better - other).sum(1), _EPS * (better.shape[1] + 4 + horizon) * sizes
 
 
-def _of_segments(mdp: MDP, *sides: Any) -> tuple[np.ndarray, np.ndarray]:
-    visits = np.zeros((2, len(sides[0]), *mdp.reward.shape))
-    for found, (state, action) in zip(visits, (np.moveaxis(x, -1, 0) for x in sides), strict=True):
-        discounts = step_discount(mdp, state[:, :-1], action[:, :-1], state[:, 1:])
-        so_far = np.cumprod(np.c_[np.ones(len(state)), discounts], 1)
-        rows, steps = np.nonzero(state >= 0)
-        np.add.at(found, (rows, state[rows, steps], action[rows, steps]), so_far[rows, steps])
+def _of_segments(mdp: MDP, segments: Segments) -> tuple[np.ndarray, np.ndarray]:
+    visits = np.zeros((2, len(segments.better), *mdp.reward.shape))
+    for found, (state, action, _, weight) in zip(
+        visits, segments._weighted_steps(mdp), strict=True
+    ):
+        at = np.nonzero(state >= 0)
+        np.add.at(found, (at[0], state[at], action[at]), weight[at])
     if not np.isfinite(visits).all():
         raise InputError
-    better, worse = visits.reshape(2, len(sides[0]), mdp.reward.size)
-    return better - worse, _EPS * (max(x.shape[1] for x in sides) + 4) * (better + worse)
+    better, worse = visits.reshape(*visits.shape[:2], mdp.reward.size)
+    longest = max(segments.better.shape[1], segments.worse.shape[1])
+    return better - worse, _EPS * (longest + 4) * (better + worse)
 
 
 def _visits_by_step(mdp: MDP, evidence: Any, numbers: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -23,9 +23,11 @@ from jaxgamma.model.labels import (
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.naming import actions_of, numbered_policy, states_of
 from jaxgamma.model.policy import is_deterministic
+from jaxgamma.model.solutions import is_solution
 from jaxgamma.model.validation import Fault, at_fault, first_fault, non_negative, sums_to_one
-from jaxgamma.runtime.backend import xp
-from jaxgamma.runtime.placement import known_value
+from jaxgamma.runtime.backend import host, xp
+from jaxgamma.runtime.placement import is_concrete, known_value
+from jaxgamma.solvers.trajectories import Trajectory
 
 
 class AxisLabels(NamedTuple):
@@ -136,6 +138,48 @@ def coded(field: str, x: Any, shape: str, kinds: dict[int | None, str]) -> tuple
     return indices(field, named.tolist(), shape), tuple(labels)
 
 
+def _by_trajectory(path: Trajectory) -> Trajectory:
+    """As `[N,L]`. A step that could not be taken gets a state that is out of range."""
+    path = Trajectory(*(xp.asarray(x).reshape(-1, x.shape[-1]) for x in path))
+    return path._replace(state=xp.where(xp.isnan(path.discount), -2, path.state))
+
+
+def segments_of(given: Any) -> tuple[Any, Array | None]:
+    """The steps as `Segments` takes them and, from a `Trajectory`, their next states."""
+    if not isinstance(given, Trajectory):
+        return given, None
+    with host(is_concrete(given)):
+        path = _by_trajectory(given)
+        stops = path.discount == 0
+        counts = (path.running | (path.state == -2)) & (xp.cumsum(stops, 1) == stops)
+        steps = xp.where(counts[..., None], xp.stack([path.state, path.action], -1), -1)
+        return steps, jnp.asarray(xp.where(counts, path.next_state, -1))
+
+
+def choices_of(given: Trajectory, weights: Any, environment: Any) -> tuple[Any, ...]:
+    """The states, actions, times, weights and environments of the steps that are running."""
+    with host(concrete := is_concrete((given, weights, environment))):
+        path, shape = _by_trajectory(given), given.state.shape
+
+        def by_step(name: str, x: Any) -> Any:
+            if x is not None and (x := as_array(name, x)).shape != shape[:-1]:
+                raise InputError(f"{name} has shape {x.shape}, but the trajectories {shape[:-1]}.")
+            return None if x is None else xp.repeat(xp.asarray(x).ravel(), shape[-1])
+
+        steps = xp.arange(shape[-1])[None]  # After a restart, the time is 0 again.
+        is_restart = xp.roll(path.next_state, 1, 1) != path.state
+        began = xp.maximum.accumulate(xp.where(is_restart, steps, 0), axis=1)
+        counts = (path.running | (path.state == -2)).ravel()
+        states, actions, time = (x.ravel() for x in (path.state, path.action, steps - began))
+        weights, environment = by_step("weights", weights), by_step("environment", environment)
+        if concrete:
+            return jax.tree.map(lambda x: x[counts], (states, actions, time, weights, environment))
+        # A traced program cannot drop rows. The others repeat one that counts, with no weight.
+        rows = xp.where(counts, xp.arange(len(counts)), counts.argmax())
+        weights = counts * (1.0 if weights is None else weights)
+        return states[rows], actions[rows], time[rows], weights, environment
+
+
 def any_fault(owner: str, faults: list[Fault]) -> Bool[Array, ""]:
     """Whether there is a fault among traced values. One among concrete values is raised."""
     if found := first_fault(faults):
@@ -184,12 +228,14 @@ def row_weights(weights: Any) -> Array | None:
     return weights
 
 
-def out_of_range(field: str, x: Array, count: int, what: str) -> Fault:
+def out_of_range(field: str, x: Array, count: Any, what: str) -> Fault:
     return Fault((x < 0) | (x >= count), field, x, f"but the {what} are 0 to {count - 1}")
 
 
 def _names_actions(x: Any) -> bool:
     """Whether policies are given with names, in any of the forms that `evaluate` takes."""
+    if is_solution(x):
+        return True
     if isinstance(x, list | tuple):
         return any(map(_names_actions, x))
     if hasattr(x, "to_numpy"):
@@ -204,7 +250,8 @@ def policy_array(name: str, x: Any, lead: str) -> tuple[Array, Labels]:
     if _names_actions(x):
         policies, shape = [x], []
         for _ in range(rank):
-            if any(isinstance(y, str | Mapping) or len(y) != len(policies[0]) for y in policies):
+            is_one = any(isinstance(y, str | Mapping) or is_solution(y) for y in policies)
+            if is_one or any(len(y) != len(policies[0]) for y in policies):
                 raise InputError(f"{name} must be lists [{lead}] of policies.")
             shape.append(len(policies[0]))
             rows = (y.iloc if is_pandas(y) else y for y in policies)
@@ -231,18 +278,19 @@ def policy_faults(name: str, policies: Array | None, mdp: MDP) -> list[Fault]:
             f"{name} has shape {policies.shape}, but for this model it must end in {core}."
         )
     available = xp.broadcast_to(mdp.available, policies.shape[: -len(core)] + mdp.available.shape)
+    acts = xp.broadcast_to(~mdp.terminal, available.shape[:-1])  # Elsewhere, no step is taken.
     if is_deterministic(policies):
-        allowed = xp.take_along_axis(available, policies.clip(0, mdp.n_actions - 1)[..., None], -1)[
-            ..., 0
-        ]
+        taken = policies.clip(0, mdp.n_actions - 1)[..., None]
+        allowed = xp.take_along_axis(available, taken, -1)[..., 0]
         return [
-            out_of_range(name, policies, mdp.n_actions, "actions"),
-            Fault(~allowed, name, policies, "an action that is unavailable there"),
+            out_of_range(
+                name, xp.where(~acts & (policies == -1), 0, policies), mdp.n_actions, "actions"
+            ),
+            Fault(acts & ~allowed, name, policies, "an action that is unavailable there"),
         ]
     proper = non_negative(policies).all(-1) & sums_to_one(policies.sum(-1))
+    unavailable = acts[..., None] & (policies > 0) & ~available
     return [
-        Fault(~proper, name, policies, "which is not a distribution"),
-        Fault(
-            (policies > 0) & ~available, name, policies, "on an action that is unavailable there"
-        ),
+        Fault(~proper & (acts | policies.any(-1)), name, policies, "which is not a distribution"),
+        Fault(unavailable, name, policies, "on an action that is unavailable there"),
     ]

@@ -12,7 +12,8 @@ from jaxgamma.linalg.lanes import best, every, largest, one_hot, some
 from jaxgamma.linalg.matrix import SINGULAR, Series, is_modest
 from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import discounted
-from jaxgamma.model.mdp import MDP
+from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.model.policy import Policy, check_policy, probabilities
 from jaxgamma.model.solutions import with_names_of
 from jaxgamma.runtime.backend import on_host, stop_gradient, xp
 from jaxgamma.runtime.control import repeat
@@ -42,6 +43,7 @@ def solve_soft(
     mdp: MDP,
     temperature: Any = 1.0,
     *,
+    reference: Any = None,
     initial: Any = None,
     tolerance: Any = None,
     max_steps: Any = None,
@@ -61,6 +63,9 @@ def solve_soft(
         mdp: The model.
         temperature: τ > 0, as one number or as a batch of them. In continuous time, the
             entropy is earned once for each jump, so τ is in units of reward, and is not a rate.
+        reference: A policy, as for `evaluate`. The solver then maximises reward less τ times the
+            Kullback-Leibler divergence from it, so u(s) = τ·log Σ_a reference·exp(Q/τ). The
+            result never takes an action that the reference does not.
         initial: As for `solve`.
         tolerance: As for `solve`.
         max_steps: The largest number of Newton steps.
@@ -74,10 +79,31 @@ def solve_soft(
     initial = check_initial(mdp, initial)
     temperature = check_number(mdp, temperature, "temperature")
     limits = check_limits(mdp, tolerance, max_steps)
-    found = run(
-        _solve_soft, mdp, temperature, initial, *limits, is_unsettled=is_unsettled, shares=True
+    one, given = _solve_soft, [temperature, initial, *limits]
+    if reference is not None:
+        one, given = _near_a_reference, [check_policy(mdp, reference, "reference"), *given]
+    return with_names_of(mdp, run(one, mdp, *given, is_unsettled=is_unsettled, shares=True))
+
+
+def _near_a_reference(
+    mdp: MDP, reference: Policy, tau: Array, initial: Array | None, tolerance: Array, limit: Array
+) -> Solution:
+    """The same problem with τ·log(reference) added to the reward."""
+    weights, ends = probabilities(mdp, reference), mdp.terminal[:, None]
+    logs = xp.log(xp.where((weights > 0) & ~ends, weights, 1))
+    reward = nan_where(~(weights > 0).any(1, keepdims=True), mdp.reward + tau * logs, reference)
+    shifted = unchecked(mdp, reward=reward, available=weights > 0)
+    # The new reward is rounded too. The bound already allows for at least 12 roundings of τ a step.
+    wider = stop_gradient(1 + xp.abs(logs).max() / 12)
+    found = _solve_soft(shifted, tau, initial, tolerance / wider, limit)
+    ok, inputs = found.status == Status.OK, (mdp, reference, tau)
+    q = xp.where(
+        mdp.available, masked_backup((mdp, xp.where(ok, found.utility, 0), found.status)), -xp.inf
     )
-    return with_names_of(mdp, found)
+    policy = xp.where(ends & ok, weights, found.policy)
+    return found._replace(
+        q=nan_where(~ok, q, inputs), policy=policy, error_bound=wider * found.error_bound
+    )
 
 
 def _solve_soft(
