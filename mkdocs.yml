@@ -18,6 +18,7 @@ nav:
       - verification.md
       - counterexamples.md
       - fitting.md
+      - rollouts.md
       - standard-errors.md
       - representation.md
       - learning.md

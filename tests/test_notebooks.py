@@ -27,7 +27,7 @@ STATED = {
         "No counterexample turns": "bounded['regret_bounds_the_loss'].held == 50_000",
     },
     "3-fitting": {
-        "a varying Γ does better": "held_out['varying Γ'] > held_out['constant γ'] + 0.005",
+        "has less regret": "regrets['state'] < 0.8 * regrets['constant']",
         "all below 0.9": "discount.max() < 0.9 and abs(found.mdp.discount - discount).max() < 0.05",
         "runs to 1": "fits['constant'].at_edge and fits['constant'].mdp.discount.min() > 0.999",
     },

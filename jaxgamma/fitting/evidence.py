@@ -32,8 +32,9 @@ from jaxgamma.model.dynamics import step_discount, step_reward
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.replacement import discount_if_going_on
 from jaxgamma.model.validation import Fault, non_negative, sums_to_one
-from jaxgamma.runtime.backend import xp
+from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.nan_results import nan_where
+from jaxgamma.runtime.placement import is_cheap_to_read, to_host
 from jaxgamma.solvers.discounted.evaluation import evaluate
 from jaxgamma.solvers.finite import solve_finite
 from jaxgamma.solvers.soft import solve_soft
@@ -103,6 +104,12 @@ class Evidence(ABC):
 
     def _check(self, mdp: MDP) -> Bool[Array, ""]:
         return any_fault(type(self).__name__, self._for(mdp)._faults(mdp))
+
+    def _check_where_it_is(self, mdp: MDP) -> None:
+        """In NumPy if it can be, so that nothing is compiled."""
+        with host(concrete := is_cheap_to_read(both := (self._for(mdp), mdp))):
+            evidence, mdp = to_host(both) if concrete else both
+            evidence._check(mdp)
 
 
 class Likelihood(Evidence):
@@ -365,20 +372,20 @@ class Segments(Likelihood):
         vars(self).update(fields, _following=(first, second))
 
     def _faults(self, mdp: MDP) -> list[Fault]:
-        mdp, faults = _environments(mdp)[0], []
+        mdp, faults = jax.tree.map(lambda x: x[0], _environments(mdp)), []
         for name, steps in (("better", self.better), ("worse", self.worse)):
             real = steps[..., 0] != -1
-            state, action = jnp.moveaxis(jnp.where(real[..., None], steps, 0), -1, 0)
+            state, action = xp.moveaxis(xp.where(real[..., None], steps, 0), -1, 0)
             faults += [
                 out_of_range(f"the state of {name}", state, mdp.n_states, "states"),
                 out_of_range(f"the action of {name}", action, mdp.n_actions, "actions"),
                 Fault(
-                    real & ~mdp.available[state, action],
+                    real & ~_picked(mdp.available, state, action),
                     name,
                     steps,
                     "and that action is unavailable there",
                 ),
-                Fault(real & (jnp.cumsum(~real, 1) > 0), name, steps, "but padding came before it"),
+                Fault(real & (xp.cumsum(~real, 1) > 0), name, steps, "but padding came before it"),
             ]
         return faults
 
@@ -405,6 +412,11 @@ class Segments(Likelihood):
             so_far = xp.cumprod(xp.where(state[:, 1:] < 0, 1, discounts), 1)
             weight = xp.concatenate([xp.ones_like(state[:, :1], so_far.dtype), so_far], 1)
             yield state, action, following if seen is None else seen, weight
+
+
+def _picked(x: Array, *places: Array) -> Array:
+    """`x[places]`. A place that is out of range is a fault of its own."""
+    return x[tuple(xp.clip(i, 0, n - 1) for i, n in zip(places, x.shape, strict=True))]
 
 
 def _environments(mdp: MDP) -> MDP:
@@ -476,7 +488,7 @@ class Choices(Likelihood):
         vars(self).update(rows, _labels=() if is_rollout else labels + more, steps=steps)
 
     def _places(self) -> tuple[Array, Array, Array]:
-        environment = jnp.zeros_like(self.states) if self.environment is None else self.environment
+        environment = xp.zeros_like(self.states) if self.environment is None else self.environment
         return environment, self.states, self.actions
 
     def _faults(self, mdp: MDP) -> list[Fault]:
@@ -491,7 +503,7 @@ class Choices(Likelihood):
             out_of_range("states", self.states, mdp.n_states, "states"),
             out_of_range("actions", self.actions, mdp.n_actions, "actions"),
             Fault(
-                ~jnp.broadcast_to(mdp.available, (len(mdp), *mdp.available.shape[1:]))[places],
+                ~_picked(mdp.available, *places),
                 "actions",
                 self.actions,
                 "which is unavailable in that state",

@@ -1,7 +1,9 @@
 """Fitting."""
 
 import dataclasses
+import functools
 import sys
+import textwrap
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,18 +12,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxgamma.errors import InputError
 from jaxgamma.fitting.descent import Descent, advance, begin
-from jaxgamma.fitting.objective import Objective, objective_of, unidentified, with_fixed_part
+from jaxgamma.fitting.objective import (
+    Objective,
+    objective_of,
+    raveled,
+    unidentified,
+    with_fixed_part,
+)
 from jaxgamma.fitting.parametric import Parametric, edge_margin
-from jaxgamma.fitting.search import search_for
+from jaxgamma.fitting.search import FOR_FEW, Search, search_for
 from jaxgamma.fitting.units import Gauge
 from jaxgamma.model.arrays import require_count
 from jaxgamma.model.mdp import MDP, unchecked
+from jaxgamma.runtime.backend import certainly, host, in_jax, xp
 from jaxgamma.runtime.compiling import bounded_jit
+from jaxgamma.runtime.control import scan
 from jaxgamma.runtime.placement import untransformed
 from jaxgamma.solvers.discounted.admissibility import certify
 from jaxgamma.text import counted
@@ -29,6 +38,15 @@ from jaxgamma.text import counted
 _MAX_STEPS = 2000
 _CLEARLY = 10  # Times the slope that counts as flat.
 _STRIDE = 25  # Steps between two reports of progress, or two chances to interrupt.
+_WHY = (
+    "The loss still falls toward a model with no utility. Add a penalty, or try another family.",
+    "The loss on the validation evidence was lowest before the end, so that point was kept.",
+    "It reached the step limit. Raise max_steps. If the parameters grow without end, as they do on "
+    "choices with no noise, add a penalty.",
+    "It stopped at a saddle that it could not leave. Start from other parameters.",
+    "No step lowers the loss, though its slope is not 0. The loss may have a kink, as from max or "
+    "abs, or too much rounding. Make it smooth, use float64, or pass an optimizer such as Adam.",
+)
 
 
 @jax.tree_util.register_dataclass
@@ -53,6 +71,8 @@ class Fit:
     steps: Int[Array, "..."]
     _shrunk_by: str | None = dataclasses.field(default=None, metadata={"static": True})
     """What keeps the estimate from being a maximum of the likelihood, if anything does."""
+    _ending: Int[Array, "..."] | int = 4
+    """Which of `_WHY` applies, if it did not converge."""
 
     def __repr__(self) -> str:
         if not isinstance(self.loss, jax.Array) or isinstance(self.loss, jax.core.Tracer):
@@ -68,7 +88,9 @@ class Fit:
             else "not converged"
         )
         steps = counted(int(self.steps), "step")
-        return f"Fit: {ending} after {steps}, loss {self.loss:.8g}\n  {self.mdp}"
+        why = [] if self.converged else textwrap.wrap(_WHY[int(self._ending)], 88)
+        first = f"Fit: {ending} after {steps}, loss {self.loss:.8g}"
+        return "\n  ".join([first, *why, str(self.mdp)])
 
 
 def fit(
@@ -130,16 +152,23 @@ def fit(
     if reason := unidentified(objective):
         warnings.warn(f"This evidence cannot identify Γ: {reason}", stacklevel=2)
 
-    state = begin(search, params, max_steps)
     if not untransformed():
-        found = _conclude(objective, params, advance(search, objective, state, max_steps + 1))
+        found = _fit_as_one_program(search, max_steps, objective, params)
         return dataclasses.replace(found, params=with_fixed_part(found.params, given))
 
-    report = _show if progress is True else progress
+    # An optimiser of the user's is written in JAX, and may take very many cheap steps.
+    in_numpy, report = search is FOR_FEW, _show if progress is True else progress
+    with host():
+        start = raveled(params)
+    with host(in_numpy):
+        state = begin(search, objective, start, max_steps)
     while not state.finished:
-        state = advance(search, objective, state, int(state.steps) + _STRIDE)
+        with host(in_numpy):
+            until = int(state.steps) + _STRIDE
+            state = (advance if in_numpy else _advance)(search, objective, state, until)
         if report and state.steps:
             report(int(state.steps) - 1, float(state.best.loss))
+    state = jax.device_get(state._replace(optimizer_state=None))
     if progress is True:
         print(file=sys.stderr)
     if not state.steps:
@@ -151,77 +180,82 @@ def fit(
         raise InputError(
             "The loss on the validation evidence is not finite at any point of the fit."
         )
-    found = _conclude(objective, params, state)
+    with host():
+        found = _conclude(objective, start, state)
     if found.at_edge:
         warnings.warn(
             "The fit ran to the edge of admissibility, beyond which no utility exists. The model "
             "may not suit the evidence, or the evidence may have no noise. A penalty can help.",
             stacklevel=2,
         )
-    history = jnp.asarray(jax.device_get(state.history)[: int(state.steps)])
-    return dataclasses.replace(found, params=with_fixed_part(found.params, given), history=history)
+    found = jax.device_put(dataclasses.replace(found, history=state.history[: state.steps]))
+    return dataclasses.replace(found, params=with_fixed_part(found.params, given))
+
+
+_advance = bounded_jit(advance, 1)
+
+
+@functools.partial(bounded_jit, n_static=2)
+def _fit_as_one_program(search: Search, max_steps: int, objective: Objective, params: Any) -> Fit:
+    state = begin(search, objective, start := raveled(params), max_steps)
+    return _conclude(objective, start, advance(search, objective, state, max_steps + 1))
 
 
 def _show(step: int, loss: float) -> None:
     print(f"\rstep {step:,}: loss {loss:<16.10g}", end="", file=sys.stderr, flush=True)
 
 
-def _conclude(objective: Objective, start: Any, state: Descent) -> Fit:
-    found, admissible, near_edge = _summarise(objective, start, state)
-    if not isinstance(near_edge, jax.core.Tracer) and not near_edge:
-        return found
-    at_edge = found.at_edge | near_edge & _meets_edge(objective, found, state.gauge, admissible)
-    return dataclasses.replace(found, converged=found.converged & ~at_edge, at_edge=at_edge)
-
-
 def _raised(mdp: MDP, margins: Any) -> MDP:
-    margin = jnp.asarray(margins, mdp.reward.dtype) * edge_margin(mdp.reward.dtype)
+    margin = xp.asarray(margins, mdp.reward.dtype) * edge_margin(mdp.reward.dtype)
     return unchecked(mdp, discount=mdp.discount * (1 + margin))
 
 
-@bounded_jit
-def _summarise(objective: Objective, start: Any, state: Descent) -> tuple[Fit, Array, Array]:
-    """The fit, whether its model is admissible, and whether it came to that edge or beyond."""
-    best, history, steps = state.best, state.history, jnp.maximum(state.steps - 1, 0)
-    is_last, shrunk_by = jnp.bool(True), None if objective.penalty is None else "penalty"
+def _conclude(objective: Objective, start: Array, state: Descent) -> Fit:
+    best, history, steps = state.best, state.history, xp.maximum(state.steps - 1, 0)
+    is_last, shrunk_by = xp.bool(True), None if objective.penalty is None else "penalty"
     if objective.validation:
-        is_last = (ravel_pytree(best.params)[0] == ravel_pytree(state.validated.params)[0]).all()
+        is_last = (best.x == state.validated.x).all()
         best, shrunk_by = state.validated, shrunk_by or "validation"
+    mdp, params = in_jax(objective.model_at, best.x)
+    loss = best.loss
     if objective.validation or objective.batch_size:
-        best = best._replace(loss=jnp.where(state.steps > 0, objective(best.params), jnp.inf))
+        loss = xp.where(state.steps > 0, in_jax(objective, params), xp.inf)
+    began, is_cut_short = (state.steps > 0) & is_last, state.steps == len(history)
+    at_edge = state.blocked & ~state.gauge.is_flat() & began & ~is_cut_short
+    at_edge |= _ran_to_the_edge(objective, start, best.x, loss, state.gauge)
+    reasons = [at_edge, ~is_last, is_cut_short, state.gauge.is_flat()]
+    ending = xp.select(reasons, list(map(xp.int32, range(4))), xp.int32(4))
+    converged = state.gauge.is_minimum() & began & ~at_edge
+    padded = history[xp.minimum(xp.arange(len(history)), steps)]
+    return Fit(mdp, params, loss, padded, converged, at_edge, steps, shrunk_by, ending)
 
-    def is_admissible(case: tuple[Any, Array]) -> Array:
-        return certify(_raised(objective.build(case[0]), case[1])).admissible.all()
 
-    points = jax.tree.map(lambda *x: jnp.stack(x), start, best.params, best.params)
-    had_room, has_room, admissible = jax.lax.map(
-        is_admissible, (points, np.array([True, True, False]))
-    )
-    began = (state.steps > 0) & is_last
-    blocked = state.blocked & ~state.gauge.is_flat() & began & (state.steps < len(history))
-    padded = history[jnp.minimum(jnp.arange(len(history)), steps)]
-    converged = state.gauge.is_minimum() & began
-    found = Fit(
-        objective.build(best.params),
-        best.params,
-        best.loss,
-        padded,
-        converged,
-        blocked,
-        steps,
-        shrunk_by,
-    )
+def _ran_to_the_edge(
+    objective: Objective, start: Array, x: Array, loss: Array, gauge: Gauge
+) -> Array:
+    def is_admissible(_: None, case: tuple[Array, Array]) -> tuple[None, Array]:
+        mdp = _raised(in_jax(objective.model_at, case[0])[0], case[1])
+        return None, in_jax(certify, mdp).admissible.all()
+
+    cases = xp.stack([start, x, x]), np.array([True, True, False])
+    had_room, has_room, admissible = scan(is_admissible, None, cases)[1]
     # A model that began near the edge, like one with a fixed γ of 0.999999, did not run to it.
-    return found, admissible, had_room & ~has_room
+    is_near = had_room & ~has_room
+    if certainly(lambda: not is_near):
+        return is_near
+    return is_near & in_jax(_meets_edge, objective, x, loss, gauge, admissible)
 
 
 @bounded_jit
-def _meets_edge(objective: Objective, found: Fit, gauge: Gauge, admissible: Array) -> Array:
+def _meets_edge(
+    objective: Objective, x: Array, loss: Array, gauge: Gauge, admissible: Array
+) -> Array:
     """Whether the edge matters to this loss, which need not involve any infinite sum.
 
     The edge matters if a slightly larger discount makes the loss infinite or NaN, or clearly lowers
     the loss of a model that is still admissible.
     """
-    loss = objective.of_model(_raised(found.mdp, 1)) + objective.penalty_of(found.params)
-    clearly = _CLEARLY * gauge.tolerance(found.loss) * edge_margin(found.mdp.reward.dtype)
-    return ~jnp.isfinite(loss) | admissible & (loss < found.loss - clearly)
+    mdp, params = objective.model_at(x)
+    raised = objective.of_model(_raised(mdp, 1)) + objective.penalty_of(params)
+    clearly = _CLEARLY * gauge.tolerance(loss) * edge_margin(mdp.reward.dtype)
+    return ~jnp.isfinite(raised) | admissible & (raised < loss - clearly)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxgamma.errors import InputError
@@ -15,6 +16,7 @@ from jaxgamma.fitting.evidence import Choices, Evidence, Segments, Utilities
 from jaxgamma.fitting.parametric import KNOWN, Parametric, Table
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import is_deterministic
+from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.placement import snapshot
 from jaxgamma.runtime.user_functions import FrozenFunction, freeze
@@ -27,6 +29,8 @@ Terms = tuple[Evidence | FrozenFunction, ...]
 class Objective:
     build: Table | FrozenFunction
     terms: Terms
+    unravel: Callable[[Array], Any] = dataclasses.field(metadata={"static": True})
+    """From one vector to the parameters."""
     penalty: FrozenFunction | None = None
     validation: Terms = ()
     key: PRNGKeyArray | None = None
@@ -45,8 +49,19 @@ class Objective:
     def penalty_of(self, params: Any) -> Array | int:
         return 0 if self.penalty is None else self.penalty(params)
 
-    def held_out_loss(self, params: Any) -> Float[Array, ""]:
-        return _total_loss(self.validation, self.build(params))
+    @bounded_jit
+    def with_gradient(self, x: Float[Array, " N"]) -> tuple[Array, Array]:
+        """At a vector of the parameters. By default, a plain fit compiles little else."""
+        return jax.value_and_grad(lambda x: self(self.unravel(x)).astype(x.dtype))(x)
+
+    @bounded_jit
+    def model_at(self, x: Float[Array, " N"]) -> tuple[MDP, Any]:
+        """The model, and its parameters."""
+        return self.build(params := self.unravel(x)), params
+
+    @bounded_jit
+    def held_out_loss(self, x: Float[Array, " N"]) -> Float[Array, ""]:
+        return _total_loss(self.validation, self.build(self.unravel(x))).astype(x.dtype)
 
     def at_step(self, step: Array) -> Callable[[Any], Array]:
         """The loss that the optimiser sees: the whole, or an unbiased estimate from a minibatch."""
@@ -130,7 +145,20 @@ def objective_of(
             raise InputError("penalty must be a function from the parameters to one number.")
     build: Any = model.build
     build = build if isinstance(build, Table) else freeze(_OfFittedPart(build, params), fitted)
-    return Objective(build, terms, penalty, held_out), fitted
+    return Objective(build, terms, _unravel_of(fitted), penalty, held_out), fitted
+
+
+def _unravel_of(params: Any) -> Callable[[Array], Any]:
+    found = []
+    jax.eval_shape(lambda x: found.append(ravel_pytree(x)[1]), params)  # Nothing is compiled.
+    return found[0]
+
+
+def raveled(params: Any) -> Float[Array, " N"]:
+    """As `ravel_pytree`, and on the host too."""
+    leaves = jax.tree.leaves(params)
+    dtype = jnp.result_type(*leaves)
+    return xp.concatenate([xp.asarray(x, dtype).ravel() for x in leaves])
 
 
 def _check_terms(name: str, evidence: Any, mdp: MDP) -> Terms:
@@ -142,7 +170,7 @@ def _check_terms(name: str, evidence: Any, mdp: MDP) -> Terms:
         )
     for term in (term for term in terms if isinstance(term, Evidence)):
         try:
-            term._check(mdp)
+            term._check_where_it_is(mdp)
         except InputError as error:
             raise InputError(f"In validation: {error}") if name == "validation" else error from None
     return tuple(term if isinstance(term, Evidence) else freeze(term, mdp) for term in terms)

@@ -32,11 +32,11 @@ from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.naming import states_of
 from jaxgamma.model.policy import follow_for_ever, probabilities
-from jaxgamma.runtime.backend import host, xp
+from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
-from jaxgamma.runtime.placement import broadcast, is_cheap_to_read, known_value, to_host
+from jaxgamma.runtime.placement import broadcast, known_value
 from jaxgamma.runtime.plan import MEDIUM, Place
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.discounted.evaluation import chain_utility
@@ -142,7 +142,7 @@ def represent(
     is_strict = ~_check_indifferent(evidence, indifferent)
     _require_room(environment, evidence)
     if not batch:
-        _check(environment, evidence)
+        evidence._check_where_it_is(environment)
     reward, *rest = run(_represent, environment, evidence, is_strict, needs=Place.NUMPY)
     found = Representation(unchecked(environment, reward=reward, _timing=None), *rest)
     if not batch and known_value(found.status) == Status.INVALID:
@@ -175,12 +175,6 @@ def _require_room(mdp: MDP, evidence: Any) -> None:
         )
     steps = 1 if (prefix := getattr(evidence, "prefix", None)) is None else 1 + prefix.shape[1]
     require_memory("The occupancies of these prospects", 64 * size * steps)
-
-
-def _check(mdp: MDP, evidence: Any) -> None:
-    with host(concrete := is_cheap_to_read((mdp, evidence))):
-        mdp, evidence = to_host((mdp, evidence)) if concrete else (mdp, evidence)
-        evidence._check(mdp)
 
 
 def _refuse_divergence(mdp: MDP, evidence: Any) -> None:

@@ -186,7 +186,7 @@ def any_fault(owner: str, faults: list[Fault]) -> Bool[Array, ""]:
         fault, index = found
         place = f"{owner}: row {index[0]}: {fault.field}{list(index)}"
         raise InputError(f"{place} is {fault.value_at(index)}, {fault.text}.")
-    return at_fault(faults) if faults else jnp.bool(False)
+    return at_fault(faults) if faults else xp.bool(False)
 
 
 def indices(name: str, x: Any, shape: str) -> Array:

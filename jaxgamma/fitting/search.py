@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.errors import InputError
 from jaxgamma.fitting.bfgs import BFGS
+from jaxgamma.fitting.objective import raveled
+from jaxgamma.runtime.backend import xp
 
 _DENSE_PARAMETERS = 1000  # BFGS keeps a matrix of this size squared.
 _SUFFICIENT = 1e-4  # Armijo's share of the promised decrease.
@@ -21,14 +23,15 @@ Evaluation = tuple[Float[Array, ""], Any]
 
 
 class Iterate(NamedTuple):
-    params: Any
+    x: Float[Array, " N"]
+    """The parameters, as one vector."""
     loss: Float[Array, ""]
     slope: Float[Array, ""]
     """As in `Gauge`."""
 
     def is_beaten_by(self, other: "Iterate") -> Bool[Array, ""]:
         """Whether the other point is better by more than rounding."""
-        rounding = jnp.finfo(self.loss.dtype).eps ** 0.75 * jnp.abs(other.loss)
+        rounding = jnp.finfo(self.loss.dtype).eps ** 0.75 * xp.abs(other.loss)
         return self.loss - other.loss > rounding
 
 
@@ -56,12 +59,24 @@ class Search:
     name_of_the_loss: str = "value_fn"
     """The keyword under which the optimiser asks for the loss as a function."""
 
+    def init(self, x: Array, unravel: Any) -> Any:
+        return self.optimizer.init(x if self.works_in_units else unravel(x))
+
     def step(
-        self, slopes: Any, state: Any, params: Any, loss: Array, loss_of: Callable[[Any], Array]
-    ) -> tuple[Any, Any]:
+        self, slopes: Array, state: Any, x: Array, loss: Array, loss_of: Any, unravel: Any
+    ) -> tuple[Array, Any]:
         """The next update, and the optimiser's new state."""
-        known = {"value": loss, "grad": slopes, self.name_of_the_loss: loss_of}
-        return optax.with_extra_args_support(self.optimizer).update(slopes, state, params, **known)
+        if not self.works_in_units:
+            slopes, x = unravel(slopes), unravel(x)
+        known = {
+            "value": loss,
+            "grad": slopes,
+            self.name_of_the_loss: lambda x: loss_of(raveled(x)),
+        }
+        update, new = optax.with_extra_args_support(self.optimizer).update(
+            slopes, state, x, **known
+        )
+        return raveled(update), typed_like(state, new)
 
     def accepts(self, step: Attempt) -> Bool[Array, ""]:
         """Whether to move to the trial point. Nearly any point with a finite loss will do.
@@ -99,20 +114,19 @@ class _WithLineSearch(Search):
         value, slopes = (optax.tree.get(state, name) for name in ("value", "grad"))
 
         def remembered() -> Evaluation:
-            gradient = jax.tree.map(lambda u, g: g * height.astype(g.dtype) / u, unit, slopes)
-            return typed_like(jax.eval_shape(afresh), (value * height, gradient))
+            return value * height, slopes * height / unit
 
         return lax.cond(is_proposed & jnp.isfinite(value), remembered, afresh)
 
 
-_FOR_FEW = _Backtracking(BFGS, works_in_units=True)
+FOR_FEW = _Backtracking(BFGS, works_in_units=True)
 _FOR_MANY = _WithLineSearch(optax.lbfgs(), works_in_units=True)
 
 
 def search_for(optimizer: Any, params: Any) -> Search:
     """With the user's optimiser or, for None, with the default for that many parameters."""
     if optimizer is None:
-        return _FOR_FEW if optax.tree.size(params) <= _DENSE_PARAMETERS else _FOR_MANY
+        return FOR_FEW if optax.tree.size(params) <= _DENSE_PARAMETERS else _FOR_MANY
     if not isinstance(optimizer, optax.GradientTransformation):
         raise InputError(
             f"optimizer must be an Optax optimiser, such as optax.adam(1e-2), not {optimizer!r}."
@@ -135,4 +149,4 @@ def search_for(optimizer: Any, params: Any) -> Search:
 
 def typed_like(example: Any, tree: Any) -> Any:
     """A loop's state must keep its dtypes, which an optimiser need not do."""
-    return jax.tree.map(lambda x, like: jnp.asarray(x, jnp.result_type(like)), tree, example)
+    return jax.tree.map(lambda x, like: xp.asarray(x, jnp.result_type(like)), tree, example)

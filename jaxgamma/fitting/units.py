@@ -17,6 +17,7 @@ from jaxgamma.fitting.evidence import Evidence
 from jaxgamma.fitting.objective import Objective
 from jaxgamma.fitting.saddle import Probe
 from jaxgamma.model.mdp import unchecked
+from jaxgamma.runtime.backend import in_jax, xp
 from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.control import either, norm, repeat
 
@@ -44,11 +45,11 @@ class Gauge(NamedTuple):
 
     def tolerance(self, loss: Array) -> Array:
         """The slope that counts as flat. The second term serves an exact fit, whose loss is 0."""
-        eps = jnp.finfo(self.unit.dtype).eps
-        return min(eps ** (1 / 3), 1e-4) * jnp.abs(loss) + eps**0.75 * self.curvature
+        eps = xp.finfo(self.unit.dtype).eps
+        return min(eps ** (1 / 3), 1e-4) * xp.abs(loss) + eps**0.75 * self.curvature
 
     def is_flat(self) -> Bool[Array, ""]:
-        return (self.slope <= self.tolerance(self.loss)) & jnp.isfinite(self.loss)
+        return (self.slope <= self.tolerance(self.loss)) & xp.isfinite(self.loss)
 
     def is_minimum(self) -> Bool[Array, ""]:
         return self.is_flat() & ~self.escape.any()
@@ -62,32 +63,30 @@ class _Survey(NamedTuple):
     evaluations: Int[Array, ""]
 
 
-@bounded_jit
-def gauge(objective: Objective, params: Any, largest_unit: Array) -> Gauge:
+def gauge(objective: Objective, x: Float[Array, " N"], largest_unit: Array) -> Gauge:
     """`largest_unit` keeps a unit from growing without end as a sigmoid saturates."""
-    x, unravel = ravel_pytree(params)
-    fresh = units(objective, params)
-    measured = jnp.minimum(fresh, largest_unit)
-    unit = jnp.where(measured < jnp.inf, measured, 1)
-    nudge = jnp.finfo(x.dtype).eps ** (1 / 3)
-    saturated = (fresh > _SATURATED * unit) & (fresh < jnp.inf)
+    fresh = in_jax(_units_at, objective, x)
+    measured = xp.minimum(fresh, largest_unit)
+    unit = xp.where(measured < xp.inf, measured, 1)
+    nudge = xp.finfo(x.dtype).eps ** (1 / 3)
+    saturated = (fresh > _SATURATED * unit) & (fresh < xp.inf)
 
     # The loss is evaluated at the point, then just downhill and, if it is flat, wherever the search
     # for a saddle asks. All of that is one loop, so that the loss is compiled once.
     def look(survey: _Survey) -> _Survey:
         old, here, search, count = survey
-        downhill = jnp.where(norm(here) > 0, -nudge * (here / norm(here)), 0)
-        offset = jnp.where(count < 2, downhill, search.offset(nudge))
-        loss, gradient = jax.value_and_grad(objective)(unravel(x + unit * offset))
-        loss, slopes = loss.astype(x.dtype), unit * ravel_pytree(gradient)[0]
-        saturation = jnp.where(saturated, slopes / unit * fresh, 0)
+        downhill = xp.where(norm(here) > 0, -nudge * (here / norm(here)), 0)
+        offset = xp.where(count < 2, downhill, search.offset(nudge))
+        loss, gradient = in_jax(objective.with_gradient, x + unit * offset)
+        slopes = unit * gradient
+        saturation = xp.where(saturated, slopes / unit * fresh, 0)
         first = old._replace(loss=loss, slope=norm(slopes), saturation=saturation)
         curvature = norm(slopes - here) / nudge
-        second = old._replace(curvature=jnp.where(curvature < jnp.inf, curvature, 0))
+        second = old._replace(curvature=xp.where(curvature < xp.inf, curvature, 0))
         onward = search.after(nudge, loss, slopes - here)
         return _Survey(
             either(count == 0, first, either(count == 1, second, old)),
-            jnp.where(count == 0, slopes, here),
+            xp.where(count == 0, slopes, here),
             either(count < 2, search, onward),
             count + 1,
         )
@@ -95,19 +94,24 @@ def gauge(objective: Objective, params: Any, largest_unit: Array) -> Gauge:
     def running(survey: _Survey) -> Array:
         return (survey.evaluations < 2) | survey.gauge.is_flat() & ~survey.search.is_done()
 
-    zeros = jnp.zeros_like(x)
+    zeros = xp.zeros_like(x)
     unknown = Gauge(unit, measured, zeros[0], zeros[0], zeros[0], zeros, zeros)
-    start = _Survey(unknown, zeros, Probe.begin(_noise(x, np.uint32(1))), jnp.int32(0))
+    start = _Survey(unknown, zeros, Probe.begin(_noise(x, np.uint32(1))), xp.int32(0))
     found, _, search, _ = repeat(running, look, start)
     lower = search.lowest < found.loss - _LOWER * found.tolerance(found.loss)
-    return found._replace(escape=jnp.where(lower, search.escape, 0))
+    return found._replace(escape=xp.where(lower, search.escape, 0))
 
 
 def _noise(like: Array, number: Any) -> Array:
     """Fixed signs and sizes with no pattern, which is all that a projection needs."""
-    place = jnp.arange(1, like.size + 1, dtype=jnp.uint32)
+    place = xp.arange(1, like.size + 1, dtype=xp.uint32)
     scrambled = place * place * np.uint32(2654435761) * (2 * number + 1) + place * number
     return ((scrambled * np.uint32(2246822519) >> 8) / 2**23 - 1).astype(like.dtype)
+
+
+@bounded_jit
+def _units_at(objective: Objective, x: Float[Array, " N"]) -> Float[Array, " N"]:
+    return units(objective, objective.unravel(x))
 
 
 def units(objective: Objective, params: Any) -> Float[Array, " N"]:

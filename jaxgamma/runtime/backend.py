@@ -66,3 +66,11 @@ def dot(a: Array, b: Array) -> Array:
     if on_host() or jnp.result_type(a, b) == np.float64:
         return a @ b
     return jnp.matmul(a, b, precision="highest")
+
+
+def in_jax(f: Callable[..., Any], *args: Any) -> Any:
+    """Call a JAX function from code that is written on `xp`. The host gets NumPy arrays back."""
+    if not on_host():
+        return f(*args)
+    with host(False):
+        return jax.device_get(f(*args))
