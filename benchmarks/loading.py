@@ -34,7 +34,7 @@ def main(rows: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         (frame := table(rows)).to_csv(path := Path(folder) / "model.csv", index=False)
         calls = {
-            "pandas.read_csv": lambda: len(pd.read_csv(path)),
+            "pandas.read_csv": lambda: len(pd.read_csv(path, dtype=str)),
             "load, from a frame": lambda: jg.load(frame, discount=0.9),
             "load, from the CSV": lambda: jg.load(path, discount=0.9),
         }

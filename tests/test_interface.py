@@ -14,7 +14,7 @@ Audit(mdp identified witness)
 Average(gain bias policy status error_bound iterations)
 Certificate(admissible weights policy)
 Check(error tolerance applies=)
-Choices(states actions *weights= *environment=)
+Choices(states actions= *weights= *environment= *time= *steps=)
 Classes(label closed period)
 Constrained(utility policy costs prices status)
 Counterexample(model key check inputs=)
@@ -53,7 +53,7 @@ examples.slippery_cliff(discount=)
 falsify(claim *models= *inputs= *max_states= *max_actions= *seed= *progress=)
 fit(model evidence *optimizer= *max_steps= *progress= *penalty= *batch_size= *key= *validation=)
 from_gymnasium(env discount)
-from_log(source *discount= *columns= *interval= *encoding= *states= *actions=)
+from_log(source *discount= *columns= *interval= *time_format= *encoding= *states= *actions=)
 from_quantecon(ddp)
 from_rates(rates reward_rate= discount_rate= available= *states= *actions= *terminal=)
 from_toolbox(P R discount available=)
@@ -61,7 +61,7 @@ hitting(mdp policy target *avoid=)
 induced_chain(mdp policy)
 load(path *discount= *reward= *sheet= *columns= *values= *encoding= *states= *actions=)
 markov_chain(transition reward= discount= *states= *terminal=)
-occupancy(mdp policy= start=)
+occupancy(mdp policy= start= *steps=)
 optimizing_mdp(mdp gamma *solution=)
 parallel(f)
 plot.discount(mdp ax=)
@@ -85,7 +85,7 @@ solve(mdp *initial= *tolerance= *max_steps=)
 solve_average(mdp *duration= *max_steps=)
 solve_constrained(mdp start costs limits)
 solve_finite(mdp steps *final= *temperature=)
-solve_soft(mdp temperature= *initial= *tolerance= *max_steps=)
+solve_soft(mdp temperature= *reference= *initial= *tolerance= *max_steps=)
 solve_total(mdp *max_steps=)
 spectral_radius(mdp policy=)
 stack(models)
@@ -103,8 +103,8 @@ with_memory(environment update *reward= *discount= *memories=)
 """
 OPTIONS = {
     "solve": "model --discount --json --criterion --max-steps --steps --reward --sheet --csv "
-    "--columns --values --encoding",
-    "chain": "model --json --csv --columns --values --interval --encoding --sheet",
+    "--columns --values --encoding --interval --time-format",
+    "chain": "model --json --csv --columns --values --interval --time-format --encoding --sheet",
     "verify": "models --instances --states --actions --seed --models --discount --claim --exact "
     "--details --json --records --table --plot --violations --checkpoint --coordinator "
     "--processes --rank",

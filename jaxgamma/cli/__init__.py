@@ -10,8 +10,8 @@ import typer
 
 from jaxgamma import __version__
 from jaxgamma.cli.options import (
-    ChainOptions,
     Criterion,
+    FileOptions,
     PopulationOption,
     SolveOptions,
     VerifyOptions,
@@ -50,6 +50,13 @@ Values = Annotated[
 ]
 Encoding = Annotated[
     str | None, typer.Option(metavar="NAME", help="That of a text file, such as cp1251.")
+]
+Interval = Annotated[
+    str | None,
+    typer.Option(metavar="GAP", help='For a log, the gap that is one step: 1, "1 month" or any.'),
+]
+TimeFormat = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help="That of a log's times, such as %d/%m/%Y.")
 ]
 SheetName = Annotated[
     str | None, typer.Option(metavar="NAME", help="The sheet to read from a workbook.")
@@ -205,11 +212,14 @@ def solve(
     columns: Columns = None,
     values: Values = None,
     encoding: Encoding = None,
+    interval: Interval = None,
+    time_format: TimeFormat = None,
 ) -> None:
     """Print each state's optimal utility and action, in float64.
 
     MODEL is an .npz archive, or a CSV, TSV or .xlsx table. A table has the columns state,
-    next_state, probability and reward, and optionally action and discount.
+    next_state, probability and reward, and optionally action and discount. It may also be a log
+    of steps, from which the model is estimated.
     """
     options = SolveOptions(**locals())
     from jaxgamma.runtime.settings import setup
@@ -227,17 +237,13 @@ def chain(
     csv: Csv = None,
     columns: Columns = None,
     values: Values = None,
-    interval: Annotated[
-        str | None,
-        typer.Option(
-            metavar="GAP", help='For a log, the gap that is one step: 1, "1 month" or any.'
-        ),
-    ] = None,
+    interval: Interval = None,
+    time_format: TimeFormat = None,
     encoding: Encoding = None,
     sheet: SheetName = None,
 ) -> None:
     """Describe a Markov chain: its classes, its long run, and where and when it is absorbed."""
-    options = ChainOptions(**locals())
+    options = FileOptions(**locals())
     from jaxgamma.runtime.settings import setup
 
     setup(float64=True)

@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 
-from jaxgamma.cli.models import find_model, printing_notices
-from jaxgamma.cli.options import ChainOptions
+from jaxgamma.cli.models import model_or_log
+from jaxgamma.cli.options import FileOptions
 from jaxgamma.cli.output import (
     MOST_ROWS,
     cell_text,
@@ -21,8 +20,6 @@ from jaxgamma.cli.output import (
     write_json,
 )
 from jaxgamma.errors import InputError
-from jaxgamma.io.files import count_steps
-from jaxgamma.io.sheet import IsLog
 from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP
 from jaxgamma.solvers.communication import classes
@@ -37,7 +34,7 @@ _LISTED_CLASSES, _LISTED_STATES = 50, 8
 Content = dict[str, Any]
 
 
-def run_chain(options: ChainOptions) -> int:
+def run_chain(options: FileOptions) -> int:
     """Describe, print, and return the exit status."""
     content = describe(_read(options))
     write_json(options.json, content)
@@ -47,20 +44,8 @@ def run_chain(options: ChainOptions) -> int:
     return 0
 
 
-def _read(options: ChainOptions) -> MDP:
-    reading = options.for_reading()
-    is_log = options.interval is not None or bool({"id", "time"} & set(reading["columns"] or ()))
-    try:
-        if is_log and Path(options.model).is_file():
-            raise IsLog
-        mdp, _ = find_model(options.model, usual_discount=1.0, **reading)
-    except IsLog:
-        if reading.pop("values"):
-            raise InputError(
-                f"--values is for a matrix or a table, and {options.model} is a log."
-            ) from None
-        with printing_notices():
-            mdp = count_steps(options.model, 1.0, interval=options.interval, **reading)
+def _read(options: FileOptions) -> MDP:
+    mdp = model_or_log(options, usual_discount=1.0)
     if mdp.batch_shape or mdp.n_actions > 1:
         kind = "a batch of models" if mdp.batch_shape else f"{mdp.n_actions} actions"
         raise InputError(f"{options.model} has {kind}, so it is not one chain. Use jaxgamma solve.")

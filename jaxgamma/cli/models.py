@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from jaxgamma import examples
+from jaxgamma.cli.options import FileOptions
 from jaxgamma.errors import InputError
-from jaxgamma.io.files import read
+from jaxgamma.io.files import count_steps, read
+from jaxgamma.io.sheet import IsLog
 from jaxgamma.io.table import TerminalNotice
 from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP
@@ -46,6 +48,27 @@ def find_model(
         mdp = getattr(examples, name)()
         return mdp if discount is None else mdp.replace(discount=discount), {}
     raise InputError(f"{name} is neither a file nor an example ({', '.join(_EXAMPLES)}).")
+
+
+def model_or_log(
+    options: FileOptions, discount: Any = None, reward: str = "reward", usual_discount: Any = None
+) -> MDP:
+    """As `find_model`. From a log, the model is estimated."""
+    name, reading = options.model, options.for_reading()
+    times = options.interval, options.time_format
+    is_log = any(x is not None for x in times) or {"id", "time"} & set(reading["columns"] or ())
+    if not (is_log and Path(name).is_file()):
+        with contextlib.suppress(IsLog):
+            return find_model(
+                name, discount, reward=reward, usual_discount=usual_discount, **reading
+            )[0]
+    if reading.pop("values"):
+        raise InputError(f"--values is for a matrix or a table, and {name} is a log.")
+    columns = (reading.pop("columns") or {}) | ({} if reward == "reward" else {"reward": reward})
+    with printing_notices():
+        return count_steps(
+            name, discount, columns, *times, usual_discount=usual_discount, **reading
+        )
 
 
 def terminal_states(mdp: MDP) -> list[str]:

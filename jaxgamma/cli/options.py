@@ -36,6 +36,8 @@ class FileOptions:
     columns: list[str] | None
     values: str | None
     encoding: str | None
+    interval: str | None
+    time_format: str | None
 
     def __post_init__(self) -> None:
         written = [str(x) for x in (self.json, self.csv) if x is not None]
@@ -61,11 +63,6 @@ class FileOptions:
             "values": self.values,
             "encoding": self.encoding,
         }
-
-
-@dataclasses.dataclass(frozen=True)
-class ChainOptions(FileOptions):
-    interval: str | None
 
 
 @dataclasses.dataclass(frozen=True)

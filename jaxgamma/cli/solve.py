@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from rich.console import Console
 
-from jaxgamma.cli.models import find_model, terminal_states
+from jaxgamma.cli.models import model_or_log, terminal_states
 from jaxgamma.cli.options import Criterion, SolveOptions
 from jaxgamma.cli.output import (
     MOST_ROWS,
@@ -58,8 +58,7 @@ Content = dict[str, Any]
 def run_solve(options: SolveOptions) -> int:
     """Solve, print, and return the exit status."""
     usual = None if options.criterion == Criterion.DISCOUNTED else 1.0
-    of_table = {"reward": options.reward, "usual_discount": usual} | options.for_reading()
-    mdp, _ = find_model(options.model, options.discount, **of_table)
+    mdp = model_or_log(options, options.discount, options.reward, usual)
     if mdp.batch_shape:
         raise InputError(
             f"{options.model} holds a batch of shape {mdp.batch_shape}, and solve takes one model."

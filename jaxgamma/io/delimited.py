@@ -5,16 +5,27 @@ import csv
 import io
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
+import numpy as np
 
 from jaxgamma.errors import InputError
 from jaxgamma.io.archive import PathLike
 from jaxgamma.io.atomic import replacing
-from jaxgamma.io.sheet import TITLE_LINES, Sheet, Wanted, as_text, collect, find_header, guard
+from jaxgamma.io.sheet import (
+    TITLE_LINES,
+    Column,
+    Sheet,
+    Wanted,
+    as_text,
+    collect,
+    find_header,
+    guard,
+)
 
 MAX_BYTES = 2**28
 NOT_A_TABLE = "jaxgamma does not read this format. It reads CSV and TSV text, .xlsx and .npz."
@@ -23,6 +34,7 @@ _ASSUMED = (
     "it is not UTF-8, so it was read as Windows-1252. If its names look wrong, give encoding= "
     "(--encoding), such as cp1251 or gbk."
 )
+_MOST_COLUMNS, _SPARE_CELLS = 2**14, 64
 _DELIMITERS = ",;\t| "
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # In order of preference. Excel writes all three.
 
@@ -38,33 +50,55 @@ def read_delimited(path: PathLike, wanted: Wanted, encoding: str | None) -> Shee
         text = content.decode(encoding).removeprefix("\ufeff")
     except (LookupError, UnicodeError) as error:
         raise InputError(f"it cannot be read with the encoding {encoding!r}: {error}.") from error
+    if "\0" in text:
+        raise InputError(NOT_A_TABLE)
     lines = io.StringIO(text, newline=None)
     top = list(itertools.islice(lines, TITLE_LINES))
-    if "\0" in "".join(top):
-        raise InputError(NOT_A_TABLE)
     readings = [
         [(f"line {n}", _split(line, x)) for n, line in enumerate(top, 1)] for x in _DELIMITERS
     ]
     header = find_header(readings, wanted)
     start, delimiter = header.row + 1, _DELIMITERS[header.reading]
-    reader = csv.reader(
-        itertools.chain(top[start:], lines), delimiter=delimiter, skipinitialspace=True
-    )
-
-    def rows() -> Iterator[tuple[int, list[str]]]:
-        line = start + 1
-        try:
-            for row in reader:
-                yield line, row
-                line = start + reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(f"line {line}: {error}. Is a quote left open?") from error
-
-    sheet = collect(
-        header, readings[header.reading][header.row][1], rows(), "line", start, delimiter
-    )
+    titles, body = readings[header.reading][header.row][1], "".join(top[start:]) + lines.read()
+    columns, numbers = _read_body(body, delimiter, len(titles), start)
+    sheet = collect(header, titles, columns, numbers, "line", start)
+    for column in columns[(header.side or 0) + len(sheet.columns) :]:
+        for line in numbers[~column.holds("")][:1]:
+            raise InputError(_too_many_cells(line, delimiter))
     is_in_doubt = is_assumed and encoding == "cp1252" and not text.isascii()
-    return sheet._replace(notices=(_ASSUMED,) * is_in_doubt)
+    return sheet.tidied()._replace(notices=(_ASSUMED,) * is_in_doubt)
+
+
+def _read_body(
+    body: str, delimiter: str, width: int, start: int
+) -> tuple[list[Column], np.ndarray]:
+    """The columns of the rows under the header, as text, and the line on which each row begins."""
+    import pandas as pd
+
+    # A first row of our own sets the width. A row may have a few empty cells past the header's.
+    content = body.encode()
+    others = bytes(set(range(256)) - {ord(delimiter), ord("\n")})
+    marks = np.frombuffer(content.translate(None, others), np.uint8)
+    longest = np.diff(np.r_[-1, np.flatnonzero(marks == ord("\n")), len(marks)]).max()
+    first = delimiter.join(['""'] * int(np.clip(longest, width + 1, width + _SPARE_CELLS)))
+    as_it_is = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "header": None}
+    try:
+        source = io.BytesIO(f"{first}\n".encode() + content)
+        frame = pd.read_csv(source, sep=delimiter, skipinitialspace=True, **as_it_is)
+    except pd.errors.ParserError as error:
+        row = int(found[1]) if (found := re.search(r"(?:line|row) (\d+)", str(error))) else 0
+        if "EOF inside string" in str(error):
+            raise InputError(f"line {start + row}: a quote is left open.") from error
+        raise InputError(_too_many_cells(start + row - 1, delimiter)) from error
+    columns = [Column.of(x.to_numpy()[1:]) for _, x in frame.items()]
+    lengths = np.ones(len(frame) - 1, int)
+    if body.rstrip("\n").count("\n") >= len(lengths) > 0:  # A quoted cell holds a line break.
+        lengths += frame.iloc[1:].map(lambda x: str(x).count("\n")).sum(axis=1).to_numpy()
+    return columns, start + 1 + np.cumsum(lengths) - lengths
+
+
+def _too_many_cells(line: int, delimiter: str) -> str:
+    return f"line {line} has more cells than the header. Quote any cell that holds {delimiter!r}."
 
 
 def _encoding_of(content: bytes) -> str:
@@ -79,9 +113,12 @@ def _encoding_of(content: bytes) -> str:
 
 def _split(line: str, delimiter: str) -> list[str]:
     with contextlib.suppress(csv.Error):  # With the wrong delimiter, a cell may be too long.
-        return list(
-            map(as_text, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-        )
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        if len(cells) > _MOST_COLUMNS:
+            raise InputError(
+                f"a line has {len(cells):,} cells, past the limit of {_MOST_COLUMNS:,}."
+            )
+        return list(map(as_text, cells))
     return []
 
 

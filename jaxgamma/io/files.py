@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from jaxgamma.errors import InputError
 from jaxgamma.io.archive import PathLike, read_archive, write_archive
 from jaxgamma.io.delimited import read_delimited, write_delimited
-from jaxgamma.io.frames import read_frame, read_sequences
+from jaxgamma.io.frames import holds_times, read_frame, read_sequences
 from jaxgamma.io.log import read_log
 from jaxgamma.io.matrix import read_matrix
 from jaxgamma.io.reader import Transitions, read_table
@@ -24,25 +25,9 @@ from jaxgamma.solvers.trajectories import Trajectory
 
 _WORKBOOKS = ".xlsx", ".xlsm"
 _OTHER_WORKBOOKS = ".xls", ".xlsb", ".ods", ".numbers"
-_OTHER_FORMATS = [
-    ".mat",
-    ".npy",
-    ".json",
-    ".pkl",
-    ".pickle",
-    ".h5",
-    ".hdf5",
-    ".parquet",
-    ".feather",
-    ".rds",
-    ".rdata",
-    ".dta",
-    ".sav",
-    ".zip",
-    ".gz",
-    ".pdf",
-    ".docx",
-]
+_OTHER_FORMATS = (
+    r"\.(mat|npy|json|pkl|pickle|h5|hdf5|parquet|feather|rds|rdata|dta|sav|zip|gz|pdf|docx)"
+)
 _VALUES = "probabilities", "counts", "rates"
 _NOT_A_TABLE = "reward= and columns= pick the columns of a table, and this file is not one."
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -72,7 +57,7 @@ def _read_sheet(
         raise InputError("only a text file has an encoding.")
     if suffix in _OTHER_WORKBOOKS:
         raise InputError("this kind of workbook cannot be read. Save it as .xlsx or CSV.")
-    if suffix in _OTHER_FORMATS:
+    if re.fullmatch(_OTHER_FORMATS, suffix):
         raise InputError(
             f"jaxgamma does not read {suffix} files. It reads CSV, TSV, .xlsx and .npz."
         )
@@ -134,7 +119,7 @@ def load(
     discount: Any = None,
     reward: str = "reward",
     sheet: str | int | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
     values: str | None = None,
     encoding: str | None = None,
     states: int | Iterable[Any] | None = None,
@@ -160,7 +145,8 @@ def load(
             it is the discount of one jump.
         reward: The title of the column that holds the reward.
         sheet: A workbook's sheet, by name or from 0; by default the one that holds a model.
-        columns: A dict from our titles to those of the file, such as `{"state": "origin"}`.
+        columns: A dict from our titles to those of the file, such as `{"state": "origin"}`. None
+            says that the file has no such column.
         values: What the numbers are: `"probabilities"`, `"counts"` or `"rates"`. A column with the
             title `count` or `rate` says so itself, and so does a generator's negative diagonal.
         encoding: That of a text file. The default is UTF-8, UTF-16 or else Windows-1252.
@@ -184,8 +170,9 @@ def from_log(
     source: Any,
     *,
     discount: Any = None,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
     interval: Any = None,
+    time_format: str | None = None,
     encoding: str | None = None,
     states: int | Iterable[Any] | None = None,
     actions: int | Iterable[Any] | None = None,
@@ -209,6 +196,8 @@ def from_log(
             number or, for dates, a `timedelta` or text such as `"1 week"` or `"3 months"`. With
             `"any"`, every gap is a step. It is needed if visits seem to be missing: that is, if
             most gaps are the shortest one, and the others are multiples of it.
+        time_format: A format of `strptime`, such as `"%d/%m/%Y"`. It is needed if no usual format
+            fits all the times, or if two do and give different steps.
         encoding: As for `load`.
         states: As for `load`.
         actions: As for `load`.
@@ -222,7 +211,9 @@ def from_log(
     [[0.5 0.5]
      [1.  0. ]]
     """
-    return count_steps(source, discount, columns, interval, encoding, None, states, actions)
+    return count_steps(
+        source, discount, columns, interval, time_format, encoding, None, states, actions
+    )
 
 
 def count_steps(
@@ -230,21 +221,18 @@ def count_steps(
     discount: Any,
     columns: Any,
     interval: Any,
+    time_format: str | None,
     encoding: str | None,
     sheet: str | None = None,
     states: Any = None,
     actions: Any = None,
+    usual_discount: float | None = 1.0,
 ) -> MDP:
     """It is as deep in the stack as `read`, so that a notice points at the user's line."""
     if isinstance(source, Trajectory):
         raise InputError("A trajectory is no log yet. Write from_log(to_frame(mdp, trajectory)).")
     index = getattr(source, "index", None) if hasattr(source, "to_frame") else None
-    if index is not None and (
-        any(index.names)
-        or index.nlevels > 1
-        or index.dtype.kind == "M"
-        or hasattr(index, "to_timestamp")
-    ):
+    if index is not None and (any(index.names) or index.nlevels > 1 or holds_times(index)):
         source = source.to_frame("state")  # The index of this Series holds its times or ids.
     is_table = (
         isinstance(source, str | os.PathLike | Mapping)
@@ -257,8 +245,12 @@ def count_steps(
         cells = (
             read_sequences(source) if is_sequence else _read_sheet(source, wanted, sheet, encoding)
         )
-        found = _with_notices_of(cells, read_log(cells, wanted, interval, discount is None))
-        discount = 1.0 if discount is None and "discount" not in found.numbers else discount
+        found = _with_notices_of(
+            cells, read_log(cells, wanted, interval, time_format, discount is None)
+        )
+        discount = (
+            usual_discount if discount is None and "discount" not in found.numbers else discount
+        )
         return model_of(in_order(found, states, actions), name, discount)
 
 

@@ -11,38 +11,31 @@ from jaxgamma.io.sheet import LOG, TITLE_LINES, Column, Sheet, Wanted, as_text, 
 def read_frame(frame: Any, wanted: Wanted) -> Sheet:
     """Of pandas or Polars. Rows are counted from 0."""
     if hasattr(frame, "iloc"):
-        is_dated = frame.index.dtype.kind == "M" or hasattr(frame.index, "to_timestamp")
+        named = list(map(as_text, [*frame.columns, frame.index.name]))
         if (
-            is_dated
+            holds_times(frame.index)
             and "time" in wanted.optional
-            and "time" not in wanted.places(list(map(as_text, [*frame.columns, frame.index.name])))
+            and "time" not in wanted.places(named)
         ):
             frame = frame.rename_axis("time")
         titles, series = list(frame.columns), [x for _, x in frame.items()]
         if _index_is_data(frame, wanted):
             levels = [frame.index.get_level_values(i) for i in range(frame.index.nlevels)]
             titles, series = [*frame.index.names, *titles], [*levels, *series]
-        cells = [_cells_of(x) for x in series]
     elif hasattr(frame, "lazy"):
         frame = frame.lazy().collect()
-        titles, series = frame.columns, list(frame)
-        cells = [x.to_numpy() if x.dtype.is_numeric() else x.to_list() for x in frame]
+        titles, series = frame.columns, list(map(_from_polars, frame))
     else:
         kind = type(frame).__name__
         raise InputError(
             f"it must be a path, or a data frame of pandas or Polars, not {kind}. "
             "For an array, call markov_chain or MDP."
         )
-    sheet = Sheet(
-        list(map(as_text, titles)),
-        [
-            Column.of(x)._replace(categories=_categories(y))
-            for x, y in zip(cells, series, strict=True)
-        ],
-        np.arange(len(frame)),
-        "row",
-        is_frame=True,
-    )
+    titles = list(map(as_text, titles))
+    for i in wanted.places(titles).get("time", ()):
+        series[i] = _as_moments(series[i])
+    columns = [Column.of(x)._replace(categories=_categories(x)) for x in series]
+    sheet = Sheet(titles, columns, np.arange(len(frame)), "row", is_frame=True)
     top = [[x.text(row) for x in sheet.columns] for row in range(min(len(frame), TITLE_LINES))]
     header = find_header([[("its columns", sheet.titles), *(("", row) for row in top)]], wanted)
     if header.side is not None and (header.row or (header.is_bare and len(frame) != len(titles))):
@@ -60,13 +53,9 @@ def read_sequences(source: Any) -> Sheet:
     """A log from a sequence of states, or from a list of such sequences."""
 
     def cells(x: Any) -> list[Any]:
-        return (
-            list(_cells_of(x))
-            if hasattr(x, "isna")
-            else x.tolist()
-            if hasattr(x, "tolist")
-            else list(x)
-        )
+        if hasattr(x, "isna"):
+            return list(np.where(x.isna(), None, x.astype(object)))
+        return x.tolist() if hasattr(x, "tolist") else list(x)
 
     rows = cells(source)
     nested = [hasattr(x, "__len__") and not isinstance(x, str) for x in rows]
@@ -105,15 +94,32 @@ def _index_is_data(frame: Any, wanted: Wanted) -> bool:
     return not is_default or set(titles) == set(map(as_text, index))
 
 
-def _cells_of(series: Any) -> Any:
-    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "fiu":
-        return series.to_numpy()
-    if series.dtype.kind == "m":
-        return np.asarray(series) / np.timedelta64(1, "s")
-    return np.where(series.isna(), None, series.astype(object))
+def holds_times(index: Any) -> bool:
+    return index.inferred_type.startswith(("date", "period", "timedelta"))
+
+
+def _as_moments(series: Any) -> Any:
+    """A period counts from its start, and a duration from an arbitrary day."""
+    import pandas as pd
+
+    if isinstance(series.dtype, pd.PeriodDtype):
+        return pd.PeriodIndex(series).start_time
+    is_duration = pd.api.types.infer_dtype(series).startswith("timedelta")
+    return pd.Timestamp("2000-01-01") + pd.TimedeltaIndex(series) if is_duration else series
+
+
+def _from_polars(series: Any) -> Any:
+    """As a Series of pandas. Polars' own conversion needs PyArrow."""
+    import pandas as pd
+
+    if (kind := type(series.dtype).__name__) == "Enum":
+        return pd.Series(pd.Categorical(series.to_list(), series.dtype.categories.to_list()))
+    if series.dtype.is_float() or (series.dtype.is_numeric() and not series.null_count()):
+        return pd.Series(series.to_numpy())
+    # As objects, the two times in the repeated hour of autumn would be equal.
+    cells = series.to_list()
+    return pd.Series(list(map(as_text, cells)) if kind == "Datetime" else cells, dtype=object)
 
 
 def _categories(series: Any) -> tuple[str, ...]:
-    """Those of pandas' categorical, or of Polars' Enum. Polars' Categorical has no order."""
-    is_ordered = type(series.dtype).__name__ in ("CategoricalDtype", "Enum")
-    return tuple(map(as_text, series.dtype.categories.to_list())) if is_ordered else ()
+    return tuple(map(as_text, getattr(series.dtype, "categories", ())))

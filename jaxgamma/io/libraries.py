@@ -168,7 +168,8 @@ def from_gymnasium(env: Any, discount: Any) -> MDP:
 
     Args:
         env: An environment such as FrozenLake, CliffWalking or Taxi, or its table, in which
-            `P[s][a]` lists `(probability, next_state, reward, terminated)`.
+            `P[s][a]` lists `(probability, next_state, reward, terminated)`. Keys that are not
+            integers, such as tuples, become names.
         discount: For the transitions that go on, in any shape that `MDP` takes.
 
     >>> table = {0: {0: [(1.0, 1, 5, True)]}, 1: {0: [(1.0, 0, -1, False)]}}
@@ -184,6 +185,18 @@ def from_gymnasium(env: Any, discount: Any) -> MDP:
         raise InputError(f"{env} has no transition table P. Only tabular environments have one.")
     _require_faithful(env)
     rows = [(s, a, outcomes) for s, row in _items(table) for a, outcomes in _items(row)]
+    for s, a, _ in (
+        row for row in rows if any(not hasattr(x, "__len__") or len(x) != 4 for x in row[2])
+    ):
+        raise InputError(f"P[{s}][{a}] must list (probability, next_state, reward, terminated).")
+    states, actions = (
+        _numbering(x) for x in ([s for s, _ in _items(table)], [a for _, a, _ in rows])
+    )
+    if states:
+        for s, a, unknown in ((s, a, x[1]) for s, a, xs in rows for x in xs if x[1] not in states):
+            raise InputError(f"P[{s}][{a}] names the state {unknown!r}, which P does not have.")
+        rows = [(states[s], a, [(p, states[t], *x) for p, t, *x in xs]) for s, a, xs in rows]
+    rows = [(s, actions.get(a, a), outcomes) for s, a, outcomes in rows]
     n_states, n_actions = len(table), 1 + max((a for _, a, _ in rows), default=0)
     transition, ending, paid = np.zeros((3, n_states, n_actions, n_states))
     reward = np.full((n_states, n_actions), -np.inf)
@@ -202,9 +215,16 @@ def from_gymnasium(env: Any, discount: Any) -> MDP:
             ending[s, a, next_state] += probability if terminated else 0
     # One next state may be listed both as terminating and as not.
     ends = np.divide(ending, transition, out=np.zeros_like(transition), where=transition > 0)
-    mdp = MDP(transition, reward, discount, ends=ends if ends.any() else None)
+    names = {"states": list(map(str, states)) or None, "actions": list(map(str, actions)) or None}
+    mdp = MDP(transition, reward, discount, ends=ends if ends.any() else None, **names)
     unlisted = np.full_like(paid, UNKNOWN)
     return remembering(mdp, np.divide(paid, transition, out=unlisted, where=transition > 0))
+
+
+def _numbering(keys: list[Any]) -> dict[Any, int]:
+    """Of keys such as tuples, which become names. Integers need none."""
+    are_numbers = all(isinstance(x, int | np.integer) for x in keys)
+    return {} if are_numbers else {x: i for i, x in enumerate(dict.fromkeys(keys))}
 
 
 def _require_faithful(env: Any) -> None:

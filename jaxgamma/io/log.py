@@ -12,10 +12,9 @@ from jaxgamma.io.reader import (
     actions_in,
     in_order_of_appearance,
     refuse_interest_rates,
-    with_truth_as_numbers,
 )
-from jaxgamma.io.sheet import Column, Sheet, Wanted, lacking, spelling_of
-from jaxgamma.io.times import Clock, are_dates, read_dates, spelt_out
+from jaxgamma.io.sheet import Column, Sheet, Wanted, lacking, naming, spelling_of
+from jaxgamma.io.times import OFFER, Clock, are_dates, read_dates
 from jaxgamma.text import counted
 
 _MISSING = "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null"
@@ -29,7 +28,9 @@ class _Steps(NamedTuple):
     notices: list[str]
 
 
-def read_log(sheet: Sheet, wanted: Wanted, interval: Any, needs_discount: bool) -> Transitions:
+def read_log(
+    sheet: Sheet, wanted: Wanted, interval: Any, time_format: str | None, needs_discount: bool
+) -> Transitions:
     """With a column next_state, each row is a step. Otherwise a step joins two rows of one id."""
     if not Wanted().missing(sheet.titles):
         raise InputError("this is a table of probabilities, counts or rates. Read it with load.")
@@ -37,26 +38,28 @@ def read_log(sheet: Sheet, wanted: Wanted, interval: Any, needs_discount: bool) 
     last = "next_state" if "next_state" in table.columns else "state"
     is_known = {name: ~_is_missing(table.columns[name], sheet) for name in ("state", last)}
     if last == "state":
-        before, after, notices = _consecutive(table, wanted, interval)
+        before, after, notices = _consecutive(table, wanted, interval, time_format)
     elif interval not in (None, "any"):
         raise InputError("each row of this log is a step, so it takes no interval.")
     else:
         before, after, notices = np.arange(len(sheet.lines)), np.arange(len(sheet.lines)), []
     is_step = is_known["state"][before] & is_known[last][after]
     before, after = before[is_step], after[is_step]
-    if not len(before):
+    ending = _last_steps(table, is_known["state"], before)
+    if not len(before) + len(ending):
         raise InputError("no two states follow each other, so there is no step to count.")
     seen = np.flatnonzero(is_known["state"])
+    before = np.r_[before, ending]
     parts = table.names("state", before), table.names(last, after), table.names("state", seen)
     states, (state, following, visited) = in_order_of_appearance(*parts)
+    following, after = np.r_[following, state[len(after) :]], np.r_[after, ending]
+    _refuse_missing(table, "action", before)
     if not table.categories()[0]:
         _refuse_lookalikes(
             table, states, np.r_[state, following, visited], np.r_[before, after, seen]
         )
     actions, action = actions_in(table, before, len(before))
     pair = np.unique(state * (action.max() + 1) + action, return_inverse=True)[1]
-    if "terminated" in table.columns:
-        table.columns["terminated"] = with_truth_as_numbers(table.columns["terminated"])
     names = "reward", *["discount"] * needs_discount, "terminated"
     numbers = table.numbers([name for name in names if name in table.columns], before)
     if "discount" in numbers:
@@ -66,26 +69,33 @@ def read_log(sheet: Sheet, wanted: Wanted, interval: Any, needs_discount: bool) 
     def fault(step: int, text: str) -> InputError:
         return table.fault(after[step], text)
 
-    notices += _of_rows(
-        table,
-        ~(is_known["state"] & is_known[last]),
-        "a missing state, which no step enters or leaves",
-    )
+    is_lost = ~(is_known["state"] & is_known[last])
+    is_lost[ending] = False
+    notices += _of_rows(table, is_lost, "a missing state, which no step enters or leaves")
     for name in sorted(table.columns.keys() & {"action", "reward"}):
         unused = ~_is_missing(table.columns[name], sheet)
         unused[before] = False
         notices += _of_rows(table, unused, f"an unused {name}, because no step leaves from there")
-    return Transitions(
-        states,
-        actions,
-        state,
-        action,
-        following,
-        numbers,
-        fault,
-        table.notices() + notices,
-        table.categories(),
-    )
+    steps = states, actions, state, action, following
+    return Transitions(*steps, numbers, fault, table.notices() + notices, table.categories())
+
+
+def _last_steps(table: Columns, is_known: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """The rows that act and end an episode, though no next state is logged. They stay in place."""
+    given = [name for name in ("action", "reward") if name in table.columns]
+    if "terminated" not in table.columns or not given:
+        return steps[:0]
+    is_last = is_known & ~_is_missing(table.columns[given[0]], table.sheet)
+    is_last[steps] = False
+    rows = np.flatnonzero(is_last)
+    return rows[table.numbers(["terminated"], rows)["terminated"] == 1]
+
+
+def _refuse_missing(table: Columns, name: str, rows: np.ndarray) -> None:
+    if name in table.columns:
+        for row in rows[_is_missing(table.columns[name], table.sheet)[rows]][:1]:
+            is_marked = table.columns[name].text(row)
+            raise table.fault(row, f"{name} {'is missing' if is_marked else table.sheet.empty}")
 
 
 def _is_missing(column: Column, sheet: Sheet) -> np.ndarray:
@@ -112,20 +122,22 @@ def _refuse_lookalikes(table: Columns, states: list[str], numbers: Any, rows: An
             )
 
 
-def _consecutive(table: Columns, wanted: Wanted, interval: Any) -> _Steps:
+def _consecutive(table: Columns, wanted: Wanted, interval: Any, time_format: str | None) -> _Steps:
     """The rows of each id in order of time or, with no times, in the order in which they stand."""
     absent = [name for name in ("id", "time") if name not in table.columns]
-    if absent and any(table.sheet.titles[i] for i in table.unread):
-        advice = " If the log has no such column, remove the columns that are not used."
-        raise InputError(lacking(absent, table.sheet.titles, wanted) + advice)
+    unsaid = [name for name in absent if name not in dict(wanted.columns)]
+    if unsaid and any(table.sheet.titles[i] for i in table.unread):
+        advice = f" If the log has none, give {naming(wanted, dict.fromkeys(unsaid, ''))}."
+        raise InputError(lacking(unsaid, table.sheet.titles, wanted) + advice)
     if "id" in absent:
         visitor = np.zeros(len(table.sheet.lines), int)
     else:
+        _refuse_missing(table, "id", np.arange(len(table.sheet.lines)))
         names, codes = table.names("id")
         visitor = np.unique(names, return_inverse=True)[1][codes]
     if "time" in absent:
-        if interval not in (None, "any"):
-            raise InputError("interval needs a column time.")
+        if interval not in (None, "any") or time_format:
+            raise InputError("interval and time_format need a column time.")
         order = np.argsort(visitor, kind="stable")
         # Among states alone, an empty row is a missing state.
         goes_on = (
@@ -137,15 +149,15 @@ def _consecutive(table: Columns, wanted: Wanted, interval: Any) -> _Steps:
             "an empty row before it, which breaks the sequence",
         )
         return _Steps(order[:-1][goes_on], order[1:][goes_on], gaps)
-    return _in_time(table, visitor, interval)
+    return _in_time(table, _clocks(table, time_format), visitor, interval)
 
 
-def _in_time(table: Columns, visitor: np.ndarray, interval: Any) -> _Steps:
-    clocks, codes = _clocks(table), table.columns["time"].codes
+def _in_time(table: Columns, clocks: list[Clock], visitor: np.ndarray, interval: Any) -> _Steps:
+    codes = table.columns["time"].codes
     orders = [np.lexsort((clock.ticks[codes], visitor)) for clock in clocks]
     doubt = InputError(
         "the order of day, month and year in these times is in doubt, and it changes the steps. "
-        "Write them as in 2024-03-31."
+        + OFFER
     )
     if any((order != orders[0]).any() for order in orders):
         raise doubt
@@ -175,12 +187,14 @@ def _one_interval_apart(table: Columns, clock: Clock, steps: _Steps, interval: A
     (ticks, length), codes = clock.counted_in(interval), table.columns["time"].codes
     gaps = (ticks[codes[steps.after]] - ticks[codes[steps.before]]).astype(float)
     counts = gaps / (length or gaps.min())
-    is_one = np.abs(counts - 1) <= _SAME_GAP
+    rounding = 2 * np.spacing(np.abs(ticks).max()) if ticks.dtype.kind == "f" else 0
+    same = _SAME_GAP + rounding / (length or gaps.min())
+    is_one = np.abs(counts - 1) <= same
     if is_one.all():
         return steps
     first, are_whole = (
         steps.after[is_one.argmin()],
-        np.abs(counts - counts.round()) <= _SAME_GAP * counts,
+        np.abs(counts - counts.round()) <= same * counts,
     )
     if length is None and is_one.mean() > 0.5 and are_whole.all():
         usual = clock.describe(gaps.min())
@@ -200,22 +214,22 @@ def _one_interval_apart(table: Columns, clock: Clock, steps: _Steps, interval: A
     return _Steps(steps.before[is_one], steps.after[is_one], [notice])
 
 
-def _clocks(table: Columns) -> list[Clock]:
+def _clocks(table: Columns, time_format: str | None) -> list[Clock]:
     column = table.columns["time"]
 
     def fault(code: int, text: str) -> InputError:
         return table.fault(int(np.argmax(column.codes == code)), text)
 
-    texts = [] if column.is_numeric and column.distinct.dtype.kind == "f" else column.texts()
-    texts = spelt_out(texts)
+    is_float = column.is_numeric and column.distinct.dtype.kind == "f"
+    texts = [] if is_float and not time_format else column.texts()
     if "" in texts:
         raise fault(texts.index(""), f"time {table.sheet.empty}")
+    if time_format or (texts and are_dates(texts)):
+        return read_dates(list(map(str, texts)), time_format, fault)
     if texts and all(re.fullmatch(r"[+-]?[0-9]+", text) for text in texts):
         numbers = list(map(int, texts))  # A float would round a count of nanoseconds.
         least = min(numbers)
         return [Clock(np.array([x - least for x in numbers]))]
-    if texts and are_dates(texts):
-        return read_dates(texts, fault)
     ticks = np.zeros(len(column.distinct))
     ticks[column.codes] = table.numbers(["time"])["time"]
     return [Clock(ticks)]

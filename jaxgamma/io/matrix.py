@@ -1,6 +1,7 @@
 """From a sheet that holds a matrix to a list of transitions."""
 
 import collections
+import itertools
 import re
 
 import numpy as np
@@ -33,17 +34,20 @@ _LISTED = 8
 _FROM_ALONG_THE_TOP = (
     "its titles say that each column is a current state. Each row must be one. Transpose it."
 )
-_TOTALS = "total", "totals", "grandtotal", "sum", "all"
+_NO_MATRIX = (
+    " If it is a table, say which column is which, as in columns={'state': ..., 'next_state': ..., "
+    "'probability': ...} (--columns). If each row is an observed step, give from_log "
+    "columns={'state': ..., 'action': ..., 'reward': ..., 'next_state': ...}."
+)
 
 
 def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
     """A row for each state, and a column for each next state. An empty cell or a dash is 0."""
     filled = ~np.all([x.holds("") for x in sheet.columns[1:]], 0)
     sheet = sheet.only(filled)  # A row with a name alone is a note, or a state that has no row.
-    if values in ("counts", "rates") and re.fullmatch(r"(?i)to\W+from", sheet.titles[0]):
-        raise InputError(_FROM_ALONG_THE_TOP)  # No sums can show which way these go.
+    if re.fullmatch(r"(?i)to\W+from", sheet.titles[0]):
+        raise InputError(_FROM_ALONG_THE_TOP)
     sheet = _with_plain_names(_with_names(sheet, values) if sheet.is_bare else sheet)
-    sheet, of_totals = _without_totals(sheet)
     table = Columns(sheet._replace(titles=["state"]), Wanted(("state",), ()))
     if dates := [title for title in sheet.titles[1:] if type(title) is Date]:
         raise InputError(f"the title {dates[0]} has become a date. Format the header as text.")
@@ -52,10 +56,16 @@ def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
         for title, x in zip(sheet.titles[1:], sheet.columns[1:], strict=True)
         if not x.holds("").all() or title
     ]
-    side = table.names("state")
-    cells, columns, mark, notices = _cells_of(table, columns, set(side[0]), values)
-    notices += of_totals
-    titles = [title for title, _ in columns]
+    names, codes = table.names("state")
+    cells, columns, mark, notices = _cells_of(table, columns, set(names))
+    names, titles = [names[i] for i in codes], [title for title, _ in columns]
+    rows, kept = _without_totals(cells, names, titles, values)
+    if totals := {*itertools.compress(names, ~rows), *itertools.compress(titles, ~kept)}:
+        kind = "column of totals" if rows.all() else "totals"
+        notices.append(f"ignored the {kind} {' and '.join(map(repr, sorted(totals)))}.")
+        table = Columns(table.sheet.only(rows), Wanted(("state",), ()))
+        columns = [(title, x.only(rows)) for title, x in itertools.compress(columns, kept)]
+    cells, side, titles = cells[rows][:, kept], table.names("state"), [x for x, _ in columns]
     states, (row_state, column_state) = in_order_of_appearance(
         side, (titles, np.arange(len(titles)))
     )
@@ -126,7 +136,7 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
     ):
         raise InputError(
             f"the matrix has {len(top)} columns, and {size} rows under its first. It must be "
-            "square, apart from any names along the top or down the side."
+            f"square, apart from any names along the top or down the side.{_NO_MATRIX}"
         )
     columns = [
         Column.of([x, *map(y.text, range(size))]) for x, y in zip(top, sheet.columns, strict=True)
@@ -139,25 +149,45 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
     )
 
 
-def _without_totals(sheet: Sheet) -> tuple[Sheet, list[str]]:
-    """Without a last row that holds the sum of each column, as a pivot table has."""
-    name, body = (
-        sheet.columns[0].text(len(sheet.lines) - 1),
-        list(map(with_zeros, sheet.columns[1:])),
-    )
-    if len(sheet.lines) < 3 or spelling_of(name) not in _TOTALS:
-        return sheet, []
-    table = Columns(sheet._replace(titles=["state"]), Wanted(("state",), ()))
-    mark = decimal_mark_of(body)
-    cells = np.stack(
-        [values_in("the cell", x, mark, table.fault, sheet.empty, True) for x in body], 1
-    )
-    has_column = name == sheet.titles[-1] and np.allclose(cells[:, :-1].sum(1), cells[:, -1])
-    if not np.allclose(cells[:-1].sum(0), cells[-1]):
-        return sheet, []
-    kept = slice(-1 if has_column else None)
-    sheet = sheet._replace(titles=sheet.titles[kept], columns=sheet.columns[kept])
-    return sheet.only(sheet.lines != sheet.lines[-1]), [f"ignored the totals {name!r}."]
+def _without_totals(
+    cells: np.ndarray, names: list[str], titles: list[str], values: str | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and the columns to keep. Totals come first or last, and are known by their sums.
+
+    A state's numbers may add up by chance. So totals have no namesake on the other axis, unless
+    that holds totals too.
+    """
+    are_shares = values in (None, "probabilities")
+
+    def is_total(x: np.ndarray, i: int) -> bool:
+        others = x.sum(0) - x[i]
+        slack = MOST_SLACK * np.abs(x[i]) if (x % 1).any() else 0
+        return len(x) > 2 and bool((np.abs(others - x[i]) <= slack + 1e-9).all()) and x[i].any()
+
+    def is_whole(x: np.ndarray) -> bool:
+        return any((np.abs(x / whole - 1) <= MOST_SLACK).all() for whole in (1, 100))
+
+    for row, column in (
+        (-1, -1),
+        (0, 0),
+        (-1, 0),
+        (0, -1),
+        (None, -1),
+        (None, 0),
+        (-1, None),
+        (0, None),
+    ):
+        rows, kept = np.ones(len(names), bool), np.ones(len(titles), bool)
+        if row is not None:
+            rows[row] = not is_total(cells, row) or (column is None and names[row] in titles)
+        if column is not None:
+            is_state = (row is None and titles[column] in names) or (
+                are_shares and not is_whole(cells[rows, column])
+            )
+            kept[column] = is_state or not is_total(cells.T, column)
+        if (row is None or not rows.all()) and (column is None or not kept.all()):
+            return rows, kept
+    return np.ones(len(names), bool), np.ones(len(titles), bool)
 
 
 def _with_plain_names(sheet: Sheet) -> Sheet:
@@ -184,9 +214,9 @@ def _with_plain_names(sheet: Sheet) -> Sheet:
 
 
 def _cells_of(
-    table: Columns, columns: list[tuple[str, Column]], row_names: set[str], values: str | None
+    table: Columns, columns: list[tuple[str, Column]], row_names: set[str]
 ) -> tuple[np.ndarray, list[tuple[str, Column]], str | None, list[str]]:
-    """A matrix's numbers, columns, decimal mark and notices. Totals and remarks are left out."""
+    """A matrix's numbers, columns, decimal mark and notices. Remarks are left out."""
     notices = []
     while (
         len(columns) > 1
@@ -200,15 +230,7 @@ def _cells_of(
         values_in(f"in column {t!r}, the cell", x, mark, table.fault, empty, signed=True)
         for t, x in columns
     )
-    cells, last = np.stack(list(each), 1), columns[-1][0]
-    sums = np.stack([cells[:, :-1].sum(1), cells[:, -1]])
-    is_total = any((np.abs(sums / whole - 1) <= MOST_SLACK).all() for whole in (1, 100))
-    is_total &= values in (None, "probabilities")
-    is_total |= spelling_of(last) in _TOTALS and np.allclose(*sums)  # Of counts.
-    if last not in row_names and is_total:
-        notices.append(f"ignored the column of totals {last!r}.")
-        return cells[:, :-1], columns[:-1], mark, notices
-    return cells, columns, mark, notices
+    return np.stack(list(each), 1), columns, mark, notices
 
 
 def _is_in_percent(cells: np.ndarray) -> bool:

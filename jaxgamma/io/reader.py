@@ -18,7 +18,9 @@ from jaxgamma.io.sheet import (
     Numeric,
     Sheet,
     Wanted,
+    about_done,
     key_of,
+    naming,
     unguard,
 )
 from jaxgamma.model.markov import MOST_SLACK
@@ -51,12 +53,16 @@ class Columns:
         places = wanted.places(sheet.titles)
         for name in (name for name, found in places.items() if len(found) > 1):
             raise InputError(f"the column {name} appears twice in the header.")
-        for name, title in (x for x in wanted.columns if x[0] not in (*places, "reward")):
+        for name, title in (x for x in wanted.columns if x[1] and x[0] not in (*places, "reward")):
             raise InputError(
                 f"columns gives {title!r} for {name}, but the header has no such title."
             )
+        if "terminated" in wanted.optional and (question := about_done(sheet.titles, wanted)):
+            raise InputError(question)
         self.titles = {name: sheet.titles[i] for name, (i,) in places.items()}
         self.sheet, self.columns = sheet, {name: sheet.columns[i] for name, (i,) in places.items()}
+        for name in self.columns.keys() & {"terminated", DECLARED}:
+            self.columns[name] = with_truth_as_numbers(self.columns[name])
         read = set(itertools.chain(*places.values()))
         self.unread = [i for i in range(len(sheet.titles)) if i not in read]
 
@@ -228,7 +234,7 @@ def read_table(
             f"it holds {count} models, one for each idoutcome. Load one at a time. In "
             'pandas: [jg.load(rows, discount=0.9) for _, rows in table.groupby("idoutcome")]'
         )
-    if "reward" not in table.columns:
+    if "reward" not in table.columns and wanted.reward:
         _require_no_reward(table, wanted)
     if sum(name in table.columns for name in TIMES) == 1:
         raise InputError(f"a model in continuous time needs both columns {' and '.join(TIMES)}.")
@@ -236,6 +242,7 @@ def read_table(
         table.names("state"), table.names("next_state")
     )
     actions, action = actions_in(table, slice(None), len(state))
+    steps = states, actions, state, action, following
     names = "probability", "reward", *["discount"] * needs_discount, *TIMES, LEAK
     if (values := _values_of(table, values)) == "rates":
         for name in sorted(table.columns.keys() & {*names[1:], "discount", "terminated"})[:1]:
@@ -247,19 +254,7 @@ def read_table(
         rates = table.numbers(["rate"])
         for row in np.flatnonzero((rates["rate"] < 0) & (state != following))[:1]:
             raise table.fault(row, f"rate {table.columns['rate'].text(row)!r} is negative")
-        return Transitions(
-            states,
-            actions,
-            state,
-            action,
-            following,
-            rates,
-            table.fault,
-            table.notices(),
-            table.categories(),
-        )
-    for name in table.columns.keys() & {"terminated", DECLARED}:
-        table.columns[name] = with_truth_as_numbers(table.columns[name])
+        return Transitions(*steps, rates, table.fault, table.notices(), table.categories())
     numbers = table.numbers(x for x in (*names, "terminated", DECLARED) if x in table.columns)
     for row in np.flatnonzero(numbers.get("terminated", 0) > 1)[:1]:
         raise table.fault(row, "terminated must be true, false or a probability")
@@ -275,9 +270,7 @@ def read_table(
     # Whoever picks one column as the reward knows that there are others.
     is_chosen = wanted.reward != "reward" and ("discount" in table.columns or not needs_discount)
     notices = [] if is_chosen else table.notices()
-    found = Transitions(
-        states, actions, state, action, following, numbers, table.fault, notices, table.categories()
-    )
+    found = Transitions(*steps, numbers, table.fault, notices, table.categories())
     if values == "counts":
         return from_counts(found)
     hint = "" if actions else ". If the model has several actions, the table needs a column action"
@@ -306,9 +299,7 @@ def _require_no_reward(table: Columns, wanted: Wanted) -> None:
     others = [repr(table.sheet.titles[i]) for i in table.unread if might_be_the_reward(i)]
     if others or wanted.reward != "reward":
         hint = f" To take one of {', '.join(others)} as the reward, use reward= (--reward)."
-        hint += " If there is no reward, remove the other columns of numbers." * (
-            wanted.reward == "reward"
-        )
+        hint += f" If there is none, give {naming(wanted, {'reward': ''})}."
         raise InputError(f"the header has no column {wanted.reward}.{hint if others else ''}")
 
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgamma.errors import InputError
-from jaxgamma.io.extras import from_extra
 from jaxgamma.io.table import table_columns
 from jaxgamma.model.arrays import as_array
 from jaxgamma.model.dynamics import step_discount
@@ -47,7 +46,8 @@ def to_frame(mdp: Any, solution: Any = None) -> Any:
     1  middle     80.0   down
     2    high     70.0   down
     """
-    pandas = from_extra("pandas", "to_frame")
+    import pandas
+
     if hasattr(mdp, "_columns"):
         return pandas.DataFrame(mdp._columns())
     if isinstance(mdp, Trajectory):

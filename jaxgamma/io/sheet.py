@@ -5,7 +5,7 @@ import itertools
 import re
 import shlex
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,6 @@ _FORMULA = tuple("=+-@")
 _NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+|/\d+)? ?%?")
 _LISTED_TITLES = 20
 _MOST_MARGIN = 8  # Columns to the left of a matrix.
-_BLOCK = 500  # Rows. So few stay in cache, and are freed before the garbage collector sees them.
 
 
 class Numeric(str):
@@ -81,11 +80,18 @@ class Column(NamedTuple):
 
     @classmethod
     def of(cls, cells: Any) -> "Column":
-        if getattr(cells, "dtype", np.dtype(object)).kind in "fiu":
-            return cls(*np.unique(cells, return_inverse=True))
-        seen: dict[Any, int] = {}
-        codes = _numbered(cells, seen)
-        return cls(_texts(seen), codes)
+        """From a list, an array or a Series."""
+        import pandas as pd
+
+        cells = np.array(cells, object) if isinstance(cells, list) else cells
+        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+        if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "fiu":
+            return cls(np.asarray(distinct), codes)
+        seen = np.where(pd.isna(distinct), None, np.asarray(distinct, object)).tolist()
+        # Plain ASCII, which nearly all cells are, needs only to be stripped.
+        return cls(
+            [x.strip() if type(x) is str and x.isascii() else as_text(x) for x in seen], codes
+        )
 
     @property
     def is_numeric(self) -> bool:
@@ -114,15 +120,6 @@ class Column(NamedTuple):
         used, codes = np.unique(self.codes[rows], return_inverse=True)
         kept = self.distinct[used] if self.is_numeric else [self.distinct[i] for i in used.tolist()]
         return Column(kept, codes, self.categories)
-
-
-def _texts(cells: Iterable[Any]) -> list[str]:
-    """`as_text` of each. Plain ASCII, which nearly all cells are, needs only to be stripped."""
-    return [x.strip() if type(x) is str and x.isascii() else as_text(x) for x in cells]
-
-
-def _numbered(cells: Iterable[Any], seen: dict[Any, int]) -> np.ndarray:
-    return np.array([seen.setdefault(cell, len(seen)) for cell in cells], np.int32)
 
 
 class Sheet(NamedTuple):
@@ -177,7 +174,7 @@ class Wanted(NamedTuple):
         DECLARED,
     )
     columns: tuple[tuple[str, str], ...] = ()
-    """Each of our titles that the user has mapped to one of the file's."""
+    """Each of our titles that the user has mapped to one of the file's, or to "" for none."""
 
     def titled(self, columns: Any) -> "Wanted":
         if not isinstance(columns := {} if columns is None else columns, Mapping):
@@ -201,7 +198,9 @@ class Wanted(NamedTuple):
             usual = (
                 x for x in (key_of(name), *_OTHER_TITLES.get(name, ())) if x not in given.values()
             )
-            for title in (x for x in ([given[name]] if name in given else usual) if x in keys):
+            for title in (
+                x for x in ([given[name]] if name in given else usual) if x and x in keys
+            ):
                 found.setdefault(name, [i for i, key in enumerate(keys) if key == title])
         return found
 
@@ -246,12 +245,14 @@ def find_header(readings: Sequence[Rows], wanted: Wanted) -> Header:
     )
     if wanted.required != LOG.required:
         of_a_log = LOG._replace(columns=wanted.columns).places(cells).keys()
-        if (
-            of_a_log >= {"state", "time"}
-            or of_a_log >= {"state", "id"}
-            or (of_a_log >= {"state", "next_state"} and len(of_a_log) == len(cells))
+        known = len(of_a_log) + sum(key_of(x) in ("done", "truncated") for x in cells)
+        if "state" in of_a_log and (
+            of_a_log & {"time", "id"} or ("next_state" in of_a_log and known == len(cells))
         ):
-            raise IsLog(f"{place}: this is a log of visits. Read it with from_log.")
+            question = about_done(cells, wanted)
+            raise IsLog(f"{place}: this is a log. Read it with from_log. {question}".strip())
+        for reading in readings:
+            _require_a_header([(place, cells) for place, cells in reading if any(cells)])
         for find in (_find_matrix, _find_bare_matrix) * (len(wanted.missing(cells)) > 1):
             for reading, lines in enumerate(readings):
                 if found := find([cells for _, cells in lines]):
@@ -261,18 +262,46 @@ def find_header(readings: Sequence[Rows], wanted: Wanted) -> Header:
     raise InputError(f"{place or 'it is empty'}: {lacking(absent, cells, wanted)}{advice}")
 
 
+def _require_a_header(rows: Rows) -> None:
+    """The first two rows of a table with no header have their numbers and names in like places."""
+    kinds = [list(map(looks_like_a_number, cells)) for _, cells in rows[:2]]
+    if len(kinds) == 2 and kinds[0] == kinds[1] and kinds[0][-1] and not all(kinds[0][1:]):
+        titles = ["state", "action", "next_state", "probability", "reward", "discount"]
+        titles = titles[: len(kinds[0])] if len(kinds[0]) > 3 else titles[:1] + titles[2:4]
+        if all(rows[0][1]):
+            raise InputError(
+                f"{rows[0][0]}: the header is missing. Add titles such as {','.join(titles)}."
+            )
+
+
+def about_done(titles: Sequence[str], wanted: Wanted) -> str:
+    """The question that a column `done` raises, unless the user has answered it."""
+    done = [x for x in titles if key_of(x) == "done" and x not in dict(wanted.columns).values()]
+    if not done or "terminated" in dict(wanted.columns) or "terminated" in wanted.places(titles):
+        return ""
+    ends, not_ = (naming(wanted, {"terminated": x}) for x in (done[0], ""))
+    return (
+        f"The column {done[0]} may mark an end, after which nothing is earned, or only a time "
+        f"limit. If it is an end, give {ends}. If not, give {not_}."
+    )
+
+
+def naming(wanted: Wanted, more: Mapping[str, str]) -> str:
+    """The argument, and the options, that map those titles too."""
+    every = dict(wanted.columns) | dict(more)
+    options = " ".join(f"--columns {shlex.quote(f'{name}={x}')}" for name, x in every.items())
+    return f"columns={ {name: x or None for name, x in every.items()} } ({options})"
+
+
 def lacking(names: list[str], titles: list[str], wanted: Wanted) -> str:
     """Says which columns a header lacks, and how to name them."""
     known = set(itertools.chain(*wanted.places(titles).values()))
     spare = [x for i, x in enumerate(titles) if x and i not in known]
-    example = dict(wanted.columns) | {
-        x: spare[0] if len(spare) == 1 == len(names) else "..." for x in names
-    }
+    example = {x: spare[0] if len(spare) == 1 == len(names) else "..." for x in names}
     listed = ", ".join(repr(x[:40]) for x in titles[:_LISTED_TITLES] if x) or "none"
-    options = " ".join(f"--columns {shlex.quote(f'{name}={x}')}" for name, x in example.items())
     return (
         f"the header has no column {', '.join(names)}. Its titles are {listed}. "
-        f"Say which is which with columns={example} ({options})."
+        f"Say which is which with {naming(wanted, example)}."
     )
 
 
@@ -319,42 +348,13 @@ def _find_matrix(rows: list[list[str]]) -> Header | None:
 
 
 def collect(
-    header: Header,
-    titles: list[str],
-    rows: Iterable[tuple[int, list[Any]]],
-    unit: str,
-    header_line: int,
-    delimiter: str = "",
+    header: Header, titles: list[str], columns: list[Column], lines: Any, unit: str, line: int
 ) -> Sheet:
-    """From the numbered rows under the header. They are read a block at a time."""
+    """From the columns under a header that is on that `line`. Those past its end are dropped."""
     titles = [""] * header.lacks_corner + titles
-    width, rows = max(i for i, title in enumerate(titles) if title) + 1, iter(rows)
-    seen: list[dict[Any, int]] = [{} for _ in range(width)]
-    none = np.zeros(0, np.int32)
-    lines, codes = [none], [[none] for _ in range(width)]
-    while block := list(itertools.islice(rows, _BLOCK)):
-        for line, cells in (row for row in block if len(row[1]) != width):
-            if delimiter and "".join(cells[width:]).strip():
-                raise InputError(
-                    f"line {line} has more cells than the header. "
-                    f"Quote any cell that holds {delimiter!r}."
-                )
-            cells[:] = (cells + [""] * width)[:width]
-        numbers, table = zip(*block, strict=True)
-        lines.append(np.array(numbers, np.int32))
-        for column, known, found in zip(zip(*table, strict=True), seen, codes, strict=True):
-            found.append(_numbered(column, known))
-    columns = [Column(_texts(x), np.concatenate(y)) for x, y in zip(seen, codes, strict=True)]
-    kept = slice(header.side, width)
-    return Sheet(
-        titles[kept],
-        columns[kept],
-        np.concatenate(lines),
-        unit,
-        header.side is not None,
-        is_bare=header.is_bare,
-        header_line=header_line,
-    ).tidied()
+    kept = slice(header.side, max(i for i, title in enumerate(titles) if title) + 1)
+    shape: Any = {"is_matrix": header.side is not None, "is_bare": header.is_bare}
+    return Sheet(titles[kept], columns[kept], np.asarray(lines), unit, header_line=line, **shape)
 
 
 def spelling_of(name: str) -> str:

@@ -1,21 +1,54 @@
-"""The times of a log: their order, and the gaps between them."""
+"""The times of a log: their order, and the gaps between them. One format must fit all of them."""
 
-import contextlib
 import datetime
+import itertools
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from dateutil import parser
 
 from jaxgamma.errors import InputError
 
 _SECONDS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 _MONTHS = {"year": 12, "quarter": 3, "month": 1}
-_THREE_NUMBERS = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b")
-_MONTH = re.compile(r"(0?[1-9]|1[0-2])\.((?:19|20)\d\d)")  # As a number, 01.2024 is below 12.2023.
-_FIRST_DAY = datetime.datetime(2000, 1, 1)
+OFFER = 'Say how they are written, as in time_format="%d/%m/%Y" (--time-format).'
+
+# The formats that pandas does not guess.
+_DAYS = [
+    *(
+        mark.join(x)
+        for mark in "/.-"
+        for x in (("%m", "%d", "%y"), ("%d", "%m", "%y"), ("%y", "%m", "%d"))
+    ),
+    *(
+        mark.join(x)
+        for mark in "/.-"
+        for x in (("%m", "%d", "%Y"), ("%d", "%m", "%Y"), ("%Y", "%m", "%d"))
+    ),
+    *(
+        "%d %b %y",
+        "%d-%b-%y",
+        "%d %b %Y",
+        "%d %B %Y",
+        "%b %d, %Y",
+        "%B %d, %Y",
+        "%b %d %Y",
+        "%B %d %Y",
+    ),
+]
+_HOURS = "", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", ", %I:%M %p"
+_FORMATS = [
+    *map("".join, itertools.product(_DAYS, _HOURS)),
+    *("%Y/%m", "%m/%Y", "%m-%Y", "%m.%Y", "%b %Y", "%B %Y", "%b-%Y", "%b-%y", "%Y %b", "%Y %B"),
+]
+_OFFSET = re.compile(
+    r"(.*:\d\d(?:\.\d+)?(?: ?[AP]M)?) ?(?=[ZUG+-])(?:Z|UTC|GMT)?(?:([+-]\d\d?):?(\d\d)?)?"
+)
+_QUARTER = re.compile(r"(?i)(?:(\d{4})[- ]?Q([1-4])|Q([1-4])[- ]?(\d{4}))")
+_YEAR, _MONTH, _DAY = r"(19|20)\d\d", "(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])"
+_HALF_A_CENTURY = np.timedelta64(50 * 365, "D")
 
 
 class Clock(NamedTuple):
@@ -59,87 +92,131 @@ class Clock(NamedTuple):
         return f'"{gap / units[unit]:.10g} {unit}{"s" * int(gap != units[unit])}"'
 
 
-def spelt_out(texts: list[str]) -> list[str]:
-    """Dates that look like numbers, such as 20240131, as dates. Those in doubt are refused."""
+def are_dates(texts: list[str]) -> bool:
+    """Whether the times are no plain numbers. Those that could be either are refused."""
 
     def all_are(pattern: str) -> bool:
-        return bool(texts) and all(re.fullmatch(pattern, x) for x in texts)
+        return all(re.fullmatch(pattern, x) for x in texts)
 
-    year, month, day = r"(19|20)\d\d", "(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])"
-    if all_are(f"{year}{month}{day}") or all_are(f"{year}{month}"):
-        return [f"{x[:4]}-{x[4:6]}-{x[6:] or '01'}" for x in texts]
-    parts = {x.partition(".")[2] for x in texts}
     if (
-        (all_are(rf"{year}\.([1-9]|1[0-2])") and "10" in parts and min(map(len, parts)) == 1)
-        or (all_are(rf"{day}\.{month}") and len(parts) > 1 and min(texts) < "1")
-        or all_are(f"({day}{month}|{month}{day}){year}")
+        all_are(f"{_YEAR}{_MONTH}{_DAY}")
+        or all_are(_YEAR + _MONTH)
+        or all_are(rf"(0?[1-9]|1[0-2])\.{_YEAR}")
+    ):
+        return True
+    if (
+        all_are(f"({_DAY}{_MONTH}|{_MONTH}{_DAY}){_YEAR}")
+        or (all_are(_MONTH + _YEAR) and len({x[2:] for x in texts}) > 1)
+        or (all_are(rf"{_DAY}\.\d\d") and min(texts) < "1" and len({x[3:] for x in texts}) > 1)
+        or (
+            all_are(rf"{_YEAR}\.([1-9]|1[0-2])")
+            and {"10"} < {x[5:] for x in texts}
+            and min(map(len, texts)) == 6
+        )
     ):
         raise InputError(
-            f"times such as {texts[0]} could be numbers or dates, in another order. For dates, "
-            "write them as in 2024-03-31."
+            f"times such as {texts[0]} could be numbers or dates, in another order. {OFFER}"
         )
-    return texts
+    # A time is never a fraction, so a slash makes it a date.
+    return bool(
+        re.search(r"(?m)/|\d[-.] ?\d\d?[-.]|\d:|[A-Za-z]{2}|\d-?[QW]|Q\d|^\d+-\d", "\n".join(texts))
+    )
 
 
-def are_dates(texts: list[str]) -> bool:
-    """A time is never a fraction, so a slash makes it a date."""
-    is_date = re.compile(r"/|\d[-.]\d\d?[-.]|\d:|[A-Za-z]{2}|\d{4}-?[QW]|Q\d|^\d{4}-\d").search
-    return any(map(is_date, texts)) or all(map(_MONTH.fullmatch, texts))
+def read_dates(
+    texts: list[str], time_format: str | None, fault: Callable[[int, str], InputError]
+) -> list[Clock]:
+    """A clock for each format that fits all the texts."""
+    import pandas as pd
 
-
-def read_dates(texts: list[str], fault: Callable[[int, str], InputError]) -> list[Clock]:
-    """One clock for each order of day, month and year that all the dates allow."""
-    seasons = [re.fullmatch(r"(\d{4})[-/](\d\d|\d{4})", x) for x in texts]
-    follow = all(x and (int(x[1]) + 1) % 100 == int(x[2]) % 100 for x in seasons)
-    if follow and any(x and int(x[2]) > 12 for x in seasons):  # As in 2021/22.
-        texts = [f"{x[:4]}-01-01" for x in texts]
-    fields = [x.groups() for x in map(_THREE_NUMBERS.match, texts) if x]
-    orders = [
-        (day == 0, day == 2)
-        for day, month in ((1, 0), (0, 1), (2, 1))
-        if all(
-            0 < int(x[month]) <= 12 and 0 < int(x[day]) <= 31 and len(x[day]) < 3 for x in fields
-        )
-    ]
-    if not orders:
-        raise InputError("the dates do not all have their day and month in one order.")
-    clocks, errors = [], []
-    for order in orders if fields else orders[:1]:
+    def parsed(texts: list[str], pattern: str) -> np.ndarray:
         try:
-            clocks.append(_clock([_date(x, code, order, fault) for code, x in enumerate(texts)]))
-        except InputError as error:
-            errors.append(error)
-    if not clocks:
-        raise errors[0]
-    return clocks
+            return (
+                pd.to_datetime(texts, format=pattern, utc=True, errors="coerce")
+                .tz_localize(None)
+                .to_numpy()
+            )
+        except (ValueError, re.error) as error:
+            raise InputError(
+                f"time_format is {pattern!r}, which is no format of strptime."
+            ) from error
 
-
-def _date(text: str, code: int, order: tuple[bool, bool], fault: Any) -> datetime.datetime:
-    with contextlib.suppress(ValueError):
-        return datetime.datetime.fromisoformat(text)
-    quarter = re.fullmatch(r"(?i)(?:(\d{4})[- ]?)?Q([1-4])(?:[- ]?(\d{4}))?", text)
-    plain = f"{quarter[1] or quarter[3]}-{3 * int(quarter[2]) - 2:02}" if quarter else text
-    plain = f"{month[2]}-{int(month[1]):02}" if (month := _MONTH.fullmatch(text)) else plain
-    day_first, year_first = order if _THREE_NUMBERS.match(text) else (False, False)
-    with contextlib.suppress(ValueError, OverflowError):
-        # What the text leaves out is taken from the default. That must not be its year or month.
-        found, other = (
-            parser.parse(plain, default=x, dayfirst=day_first, yearfirst=year_first)
-            for x in (_FIRST_DAY, _FIRST_DAY.replace(year=2004, month=3))
+    is_whole = time_format is not None and "%z" in time_format.lower()
+    plain, offsets = (texts, 0) if is_whole else _without_offsets(texts)
+    plain = plain if time_format else _as_months(plain)
+    patterns = [time_format] if time_format else _formats_for(plain[0])
+    patterns = [x for x in patterns if time_format or not np.isnat(parsed(plain[:1], x)[0])]
+    readings = {pattern: parsed(plain, pattern) for pattern in patterns}
+    fitting = {pattern: x for pattern, x in readings.items() if not np.isnat(x).any()}
+    if not fitting:
+        code = max((int(np.isnat(x).argmax()) for x in readings.values()), default=0)
+        wrong = (
+            "is not written like the times before it"
+            if code
+            else "is neither a plain number nor a date with its year and no name of a zone"
         )
-        if found == other or (plain.isdigit() and found.year == other.year):
-            return found
-    raise fault(code, f"time {text!r} is neither a plain number nor a date with its year")
+        wrong = (
+            f"does not fit the format {time_format}" if time_format else f"{wrong}. {OFFER[:-1]}"
+        )
+        raise fault(code, f"time {texts[code]!r} {wrong}")
+    if (
+        any("%y" in pattern and np.ptp(x) > _HALF_A_CENTURY for pattern, x in fitting.items())
+        and not time_format
+    ):
+        raise InputError(
+            f"with years of two digits, the century of these times is in doubt. {OFFER}"
+        )
+    distinct = {x.astype("M8[us]").tobytes(): x for x in fitting.values()}
+    return [_clock(x, offsets) for x in distinct.values()]
 
 
-def _clock(dates: list[datetime.datetime]) -> Clock:
-    if len({x.tzinfo is None for x in dates}) > 1:
+def _formats_for(text: str) -> list[str]:
+    from pandas.tseries.api import guess_datetime_format
+
+    if text.isdigit():
+        return ["%Y%m%d" if len(text) == 8 else "%Y%m"]
+    with warnings.catch_warnings(action="ignore"):
+        guesses = [guess_datetime_format(text, dayfirst) or "" for dayfirst in (False, True)]
+    # Nobody writes the year, the day and then the month. The name of a zone is no offset.
+    guesses = [x for x in guesses if "%Y" in x and not re.search("^[^md]*%Y.*%d.*%m|%[zZ]", x)]
+    is_iso = re.match(r"\d{4}-\d\d(-\d\d([T ][\d:.]+)?)?$", text)
+    return ["ISO8601"] if is_iso else list(dict.fromkeys([*guesses, *_FORMATS]))
+
+
+def _as_months(texts: list[str]) -> list[str]:
+    """Quarters, and seasons such as 2021/22, by their first month."""
+    if all(map(_QUARTER.fullmatch, texts)):
+        return [
+            _QUARTER.sub(lambda x: f"{x[1] or x[4]}-{3 * int(x[2] or x[3]) - 2:02}", t)
+            for t in texts
+        ]
+    are_seasons = all(
+        re.fullmatch(r"\d{4}[-/](\d\d){1,2}", x) and (int(x[:4]) + 1 - int(x[5:])) % 100 == 0
+        for x in texts
+    )
+    return (
+        [f"{x[:4]}-01" for x in texts]
+        if are_seasons and any(int(x[5:]) > 12 for x in texts)
+        else texts
+    )
+
+
+def _without_offsets(texts: list[str]) -> tuple[list[str], Any]:
+    """The times as a clock on the wall shows them, and their offsets from UTC in seconds."""
+    if not re.search(r":\d\d[^-+ZUG\n]*[-+ZUG]", "\n".join(texts)):
+        return texts, 0
+    found = [x for x in map(_OFFSET.fullmatch, texts) if x]
+    if 0 < len(found) < len(texts):
         raise InputError("some times have a time zone and others have none. Give all or none.")
-    months = None
-    if len({x.time() for x in dates}) == 1 and len({x.date() for x in dates}) == len(set(dates)):
-        dates = [x.replace(tzinfo=None) for x in dates]  # A day counts as 24 hours in summer too.
-        are_last_days = all((x + datetime.timedelta(1)).day == 1 for x in dates)
-        if are_last_days or len({x.day for x in dates}) == 1:
-            months = np.array([12 * x.year + x.month for x in dates])
-    first = min(dates)
-    return Clock(np.array([(x - first).total_seconds() for x in dates]), True, months)
+    offsets = [3600 * int(x[2]) + 60 * int(x[2][0] + (x[3] or "0")) if x[2] else 0 for x in found]
+    return ([x[1] for x in found], np.array(offsets)) if found else (texts, 0)
+
+
+def _clock(dates: np.ndarray, offsets: Any) -> Clock:
+    seconds, days = (dates - dates.min()) / np.timedelta64(1, "s"), dates.astype("M8[D]")
+    if np.ptp(dates - days) or len(np.unique(days)) < len(np.unique(seconds - offsets)):
+        return Clock(seconds - offsets, True)
+    # These are whole days, and a day counts as 24 hours in summer too.
+    months = days.astype("M8[M]")
+    is_monthly = not np.ptp(days - months) or ((days + 1).astype("M8[M]") != months).all()
+    return Clock(seconds, True, months.astype(int) if is_monthly else None)

@@ -12,9 +12,9 @@ from xml.etree.ElementTree import ParseError
 from jaxgamma.errors import InputError
 from jaxgamma.io.archive import PathLike
 from jaxgamma.io.atomic import replacing
-from jaxgamma.io.extras import from_extra
 from jaxgamma.io.sheet import (
     TITLE_LINES,
+    Column,
     Numeric,
     Sheet,
     Wanted,
@@ -30,9 +30,21 @@ FilledCells = dict[int, str]
 """The text of the filled cells, by the number of their column."""
 
 
+class MissingExtra(InputError, ModuleNotFoundError):
+    pass
+
+
+def _openpyxl() -> Any:
+    try:
+        import openpyxl
+    except ImportError as error:
+        raise MissingExtra('A workbook needs openpyxl: pip install "jaxgamma[tables]".') from error
+    return openpyxl
+
+
 def read_workbook(path: PathLike, wanted: Wanted, sheet: str | int | None) -> Sheet:
     """Without `sheet`, the only one that has the header."""
-    openpyxl = from_extra("openpyxl", "A workbook")
+    openpyxl = _openpyxl()
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > _MAX_BYTES:
@@ -53,9 +65,11 @@ def read_workbook(path: PathLike, wanted: Wanted, sheet: str | int | None) -> Sh
             for c, title in zip(columns, top[start], strict=True)
             if title or header.side is not None
         ]
-        below = ((n, [row.get(c, "") for c in kept]) for n, row in rows.items() if n > start)
+        below = {n: row for n, row in rows.items() if n > start}
         titles = [rows[start].get(c, "") for c in kept]
-        cells = collect(header, titles, below, f"sheet {page.title!r}, row", start)
+        body = [Column.of([row.get(c, "") for row in below.values()]) for c in kept]
+        cells = collect(header, titles, body, list(below), f"sheet {page.title!r}, row", start)
+        cells = cells.tidied()
     except InputError as error:
         raise InputError(f"sheet {page.title!r}, {error}") from error
     return cells._replace(empty="is empty, or is a formula that no spreadsheet has yet computed")
@@ -127,7 +141,7 @@ def _text(cell: Any) -> str:
 
 def write_workbook(path: PathLike, rows: Iterable[Sequence[Any]]) -> None:
     """Text stays text, even if it looks like a formula."""
-    openpyxl = from_extra("openpyxl", "A workbook")
+    openpyxl = _openpyxl()
     book = openpyxl.Workbook()
     for n, row in enumerate(rows, 1):
         if n > _MOST_ROWS:

@@ -78,3 +78,13 @@ def test_the_gpu_of_wsl2_is_seen():
     ):
         assert runtime._has_gpus()
         assert runtime._count_gpus(None) == 1
+
+
+def test_solve_takes_a_log(command, tmp_path):
+    rows = "time,state,action,reward,done", "01/02/24,a,go,0,0", "02/02/24,b,go,1,1"
+    (tmp_path / "log.csv").write_text("\n".join(rows))
+    line = "solve", "log.csv", "--discount", 0.9, "--time-format", "%d/%m/%y", "--json", "-"
+    refused = command(*line)
+    assert (refused.returncode, "--columns terminated=done" in refused.stderr) == (2, True)
+    found = json.loads(command(*line, "--columns", "terminated=done").stdout)
+    assert [x["utility"] for x in found["states"]] == pytest.approx([0.9, 1])

@@ -144,7 +144,7 @@ def test_a_log_with_actions_and_rewards():
     [
         ("1,1,a\n2,1,a\n1,1.0,b\n", "line 4 .*line 2 has the same id"),
         ("1,03/04/2024,a\n1,04/03/2024,b\n", "in doubt"),
-        ("1,13/04/2024,a\n1,04/13/2024,b\n", "one order"),
+        ("1,13/04/2024,a\n1,04/13/2024,b\n", "line 3.*not written like"),
         ("1,2023.9,a\n1,2023.10,b\n", "numbers or dates"),
         ("1,31.01,a\n1,01.02,b\n", "numbers or dates"),
         ("1,31012024,a\n1,01022024,b\n", "numbers or dates"),
