@@ -10,7 +10,7 @@ from jaxgamma.precision import default_to_float64
 
 default_to_float64()
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 __all__.remove("plot")  # So that `import *` works without Matplotlib.

@@ -52,14 +52,18 @@ def read_delimited(path: PathLike, wanted: Wanted, encoding: str | None) -> Shee
         raise InputError(f"it cannot be read with the encoding {encoding!r}: {error}.") from error
     if "\0" in text:
         raise InputError(NOT_A_TABLE)
-    lines = io.StringIO(text, newline=None)
-    top = list(itertools.islice(lines, TITLE_LINES))
+    text = re.sub("\r\n?", "\n", text) if "\r" in text else text
+    lines = io.BytesIO(content := text.encode())
+    top = [line.decode() for line in itertools.islice(lines, TITLE_LINES)]
     readings = [
         [(f"line {n}", _split(line, x)) for n, line in enumerate(top, 1)] for x in _DELIMITERS
     ]
     header = find_header(readings, wanted)
     start, delimiter = header.row + 1, _DELIMITERS[header.reading]
-    titles, body = readings[header.reading][header.row][1], "".join(top[start:]) + lines.read()
+    titles, body = (
+        readings[header.reading][header.row][1],
+        content[len("".join(top[:start]).encode()) :],
+    )
     columns, numbers = _read_body(body, delimiter, len(titles), start)
     sheet = collect(header, titles, columns, numbers, "line", start)
     for column in columns[(header.side or 0) + len(sheet.columns) :]:
@@ -70,20 +74,20 @@ def read_delimited(path: PathLike, wanted: Wanted, encoding: str | None) -> Shee
 
 
 def _read_body(
-    body: str, delimiter: str, width: int, start: int
+    body: bytes, delimiter: str, width: int, start: int
 ) -> tuple[list[Column], np.ndarray]:
     """The columns of the rows under the header, as text, and the line on which each row begins."""
     import pandas as pd
 
     # A first row of our own sets the width. A row may have a few empty cells past the header's.
-    content = body.encode()
     others = bytes(set(range(256)) - {ord(delimiter), ord("\n")})
-    marks = np.frombuffer(content.translate(None, others), np.uint8)
-    longest = np.diff(np.r_[-1, np.flatnonzero(marks == ord("\n")), len(marks)]).max()
-    first = delimiter.join(['""'] * int(np.clip(longest, width + 1, width + _SPARE_CELLS)))
+    marks = np.frombuffer(body.translate(None, others), np.uint8)
+    breaks = np.flatnonzero(marks == ord("\n"))
+    longest = np.diff(np.r_[-1, breaks, len(marks)]).max()
+    first = delimiter.join(['""'] * int(np.clip(longest, max(width, 2), width + _SPARE_CELLS)))
     as_it_is = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "header": None}
     try:
-        source = io.BytesIO(f"{first}\n".encode() + content)
+        source = io.BytesIO(f"{first}\n".encode() + body)
         frame = pd.read_csv(source, sep=delimiter, skipinitialspace=True, **as_it_is)
     except pd.errors.ParserError as error:
         row = int(found[1]) if (found := re.search(r"(?:line|row) (\d+)", str(error))) else 0
@@ -92,7 +96,7 @@ def _read_body(
         raise InputError(_too_many_cells(start + row - 1, delimiter)) from error
     columns = [Column.of(x.to_numpy()[1:]) for _, x in frame.items()]
     lengths = np.ones(len(frame) - 1, int)
-    if body.rstrip("\n").count("\n") >= len(lengths) > 0:  # A quoted cell holds a line break.
+    if len(breaks) - body.endswith(b"\n") >= len(lengths) > 0:  # A quoted cell holds a line break.
         lengths += frame.iloc[1:].map(lambda x: str(x).count("\n")).sum(axis=1).to_numpy()
     return columns, start + 1 + np.cumsum(lengths) - lengths
 

@@ -40,10 +40,10 @@ def currencies_in(cells: Iterable[str]) -> set[str]:
 
 def parse_plain(cells: list[str], mark: str | None) -> np.ndarray | None:
     """All the cells at once, if Python reads each as it was meant. Otherwise None."""
-    allowed = set("0123456789+-eE" + "." * (mark == "."))
-    if set("".join(cells)) <= allowed:
+    allowed = b"0123456789+-eE" + b"." * (mark == ".")
+    if not "".join(cells).encode().translate(None, allowed):
         with contextlib.suppress(ValueError):
-            values = np.array(list(map(float, cells)))
+            values = np.array(cells, object).astype(float)
             return values if np.isfinite(values).all() else None
     return None
 

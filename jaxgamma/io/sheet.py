@@ -84,14 +84,14 @@ class Column(NamedTuple):
         import pandas as pd
 
         cells = np.array(cells, object) if isinstance(cells, list) else cells
-        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
-        if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "fiu":
+        is_numeric = isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "fiu"
+        codes, distinct = pd.factorize(cells, use_na_sentinel=not is_numeric)
+        if is_numeric:
             return cls(np.asarray(distinct), codes)
-        seen = np.where(pd.isna(distinct), None, np.asarray(distinct, object)).tolist()
+        seen = np.asarray(distinct, object).tolist() + [None] * bool((codes < 0).any())
         # Plain ASCII, which nearly all cells are, needs only to be stripped.
-        return cls(
-            [x.strip() if type(x) is str and x.isascii() else as_text(x) for x in seen], codes
-        )
+        texts = [x.strip() if type(x) is str and x.isascii() else as_text(x) for x in seen]
+        return cls(texts, np.where(codes < 0, len(seen) - 1, codes))
 
     @property
     def is_numeric(self) -> bool:

@@ -87,4 +87,4 @@ def test_solve_takes_a_log(command, tmp_path):
     refused = command(*line)
     assert (refused.returncode, "--columns terminated=done" in refused.stderr) == (2, True)
     found = json.loads(command(*line, "--columns", "terminated=done").stdout)
-    assert list(found["utilities"].values()) == pytest.approx([0.9, 1])
+    assert [x["utility"] for x in found["states"].values()] == pytest.approx([0.9, 1])

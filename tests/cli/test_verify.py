@@ -152,7 +152,7 @@ paper._theorems_6_and_7 = looser
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", [pytest.param("0.2.0", marks=pytest.mark.exhaustive), "0.3.0"])
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0", "0.4.0"])
 def test_a_checkpoint_with_fingerprints_resumes_with_every_count(release, command, tmp_path):
     stored = (Path(__file__).parents[1] / f"stored/checkpoint-{release}.json").read_text()
     (tmp_path / "kept.json").write_text(stored)

@@ -51,3 +51,17 @@ def test_an_episode_from_0_3_0_has_the_numbers_that_it_had():
     mdp = jg.load(STORED / "episode-0.3.0.npz")
     assert mdp.ends is None
     assert_allclose(jg.evaluate(mdp), [5, 3.5])
+
+
+@pytest.mark.parametrize("suffix", ["npz", "csv", "xlsx"])
+def test_a_model_with_ends_that_0_4_0_saved(suffix):
+    shuttle = jg.load(Path(__file__).parents[1] / f"stored/shuttle-0.4.0.{suffix}")
+    assert shuttle.states == ("out", "back")
+    assert shuttle.ends.ravel().tolist() == [1, 0]
+    assert np.allclose(jg.evaluate(shuttle), [5, 3.5], rtol=1e-15, atol=0)
+
+
+def test_a_stiff_table_that_0_4_0_saved():
+    """Two states alternate a billion times in each unit of time, and one of them pays 1."""
+    stiff = jg.load(Path(__file__).parents[1] / "stored/stiff-0.4.0.csv")
+    assert np.allclose(jg.evaluate(stiff).mean(), 0.5 / 1e-3, rtol=1e-12, atol=0)
