@@ -62,8 +62,9 @@ def gridworld(
     index = np.repeat(np.where(ahead < 0, own, ahead)[:, None], 4, 1)
     rows: Any
     with host(is_concrete(slip)):
-        slip = xp.asarray(slip, float)
-        chances = xp.broadcast_to(xp.where(np.eye(4, dtype=bool), 1 - slip, slip / 3), index.shape)
+        astray = xp.asarray(slip, float)
+        chances = xp.where(np.eye(4, dtype=bool), 1 - astray, astray / 3)
+        chances = xp.broadcast_to(chances, index.shape)
         rows = Successors(index, chances)
         if size <= _DENSE_UP_TO:
             rows = sum(

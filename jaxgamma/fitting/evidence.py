@@ -512,6 +512,7 @@ class Choices(Likelihood):
 
     def _log_likelihood(self, mdp: MDP) -> Array:
         mdp, (environment, *pair) = _environments(mdp), self._places()
+        places: tuple[Any, ...]
         if self.steps is None:
             q, places = solve_soft(mdp).q, (environment, *pair)
         else:

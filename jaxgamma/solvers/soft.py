@@ -79,6 +79,7 @@ def solve_soft(
     initial = check_initial(mdp, initial)
     temperature = check_number(mdp, temperature, "temperature")
     limits = check_limits(mdp, tolerance, max_steps)
+    one: Any
     one, given = _solve_soft, [temperature, initial, *limits]
     if reference is not None:
         one, given = _near_a_reference, [check_policy(mdp, reference, "reference"), *given]

@@ -74,7 +74,7 @@ def attaining(policy: Any, problem: Problem, optimum: Best) -> Any:
             return policy
         ends = ending(problem, optimum)
         step = problem.matrix.first_step_toward(optimum.tied, attains | ends.any(1), utility.dtype)
-        step = np.where(step < 0, optimum.found.policy, step)
+        step = xp.where(step < 0, optimum.found.policy, step)
         policy = np.where(attains, policy, np.where(ends.any(1), first_true(ends), step))
     return optimum.found.policy
 
