@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 from jaxgamma.linalg import graph
 from jaxgamma.linalg.dense import Dense
 from jaxgamma.linalg.iterative import SPARE_TERMS, Iterative
-from jaxgamma.linalg.matrix import Cause, Series, size_floor
+from jaxgamma.linalg.matrix import Cause, Series, floored
 from jaxgamma.linalg.refinement import sum_by_refinement
 from jaxgamma.linalg.sparse_lu import Factors, Fill, factorise, foresee, spreads_fast, sum_directly
 from jaxgamma.runtime.threads import in_blocks
@@ -80,7 +80,7 @@ class Compressed(Iterative):
     def radius_shift(self) -> float:  # type: ignore[override]
         return Iterative.radius_shift if self.fill == Fill.TOO_HEAVY else 0
 
-    def product(self, x: Any) -> Any:
+    def apply(self, x: Any) -> Any:
         factor = self.factor.ravel()
         found = np.empty(factor.shape, np.result_type(self.rows.dtype, x))
 
@@ -160,8 +160,7 @@ class Compressed(Iterative):
                 return super().series(b, magnitude, guess)
             if self.fill == Fill.HEAVY and len(b) <= _FITS_IN_FULL:
                 return Dense(self.in_full()).series(b, magnitude)
-        magnitude = np.abs(b if magnitude is None else magnitude) + size_floor(b.dtype)
-        return sum_directly(self.tidy, self.factors, b, magnitude)
+        return sum_directly(self.tidy, self.factors, b, floored(b, magnitude))
 
     def _from_leaks(self, b: Any, leak: Any, transposed: bool, found: Series) -> Any:
         def as_matrix(rows: csr_array) -> Compressed:

@@ -41,15 +41,8 @@ class Iterated(Square):
         return Storage.FUNCTION
 
     @abstractmethod
-    def product(self, x: Float[Array, " S"]) -> Float[Array, "*rows"]:
-        """M x, without lanes."""
-
-    @abstractmethod
     def cost(self) -> int:
         """About how many entries a product touches."""
-
-    def apply(self, x: Array) -> Array:
-        return self.product(x)
 
     def series(
         self, b: Array, magnitude: Any = None, guess: Any = None, wanted: Any = None
@@ -61,7 +54,7 @@ class Iterated(Square):
         self, b: Array, magnitude: Array | None, guess: Series | None, max_sweeps: int
     ) -> Series:
         return sum_iteratively(
-            self.product,
+            self.apply,
             lambda marked: self.reaching(marked, b.dtype),
             b,
             xp.abs(b if magnitude is None else magnitude),
@@ -72,16 +65,16 @@ class Iterated(Square):
 
     def typical_sum(self, like: Float[Array, " S"]) -> Float[Array, ""]:
         """Roughly that of a row."""
-        return self.product(xp.ones_like(like)).mean()
+        return self.apply(xp.ones_like(like)).mean()
 
     def rough_solve(self, b: Float[Array, " S"]) -> Float[Array, " S"]:
         """Roughly (I − M)⁻¹ b, by BiCGSTAB or, if that made no headway, by as many sweeps."""
         going_on = self.typical_sum(b)
         tail = xp.where(going_on < 1 - _LEAST_LEAK, going_on / (1 - going_on), 0)
-        x = approximate(self.product, b, _ROUGH_REDUCTION, _ROUGH_ITERATIONS, tail)
-        lost = ~(norm(b + self.product(x) - x) < norm(b))
+        x = approximate(self.apply, b, _ROUGH_REDUCTION, _ROUGH_ITERATIONS, tail)
+        lost = ~(norm(b + self.apply(x) - x) < norm(b))
         return when(
-            lost, lambda: times(2 * _ROUGH_ITERATIONS, lambda _, x: b + self.product(x), b), x
+            lost, lambda: times(2 * _ROUGH_ITERATIONS, lambda _, x: b + self.apply(x), b), x
         )
 
 
@@ -143,7 +136,7 @@ class _Transposed(Iterated):
     def storage(self) -> Storage:
         return self.inner.storage
 
-    def product(self, x: Array) -> Array:
+    def apply(self, x: Array) -> Array:
         return self.inner.transposed_product(x)
 
     def cost(self) -> int:
@@ -165,7 +158,7 @@ def _call(f: Callable[..., Array], *args: Any) -> Array:
 @bounded_jit
 def _transposed_product(matrix: "MatrixFree", x: Array) -> Array:
     with host(False):
-        return jax.vjp(matrix.product, x)[1](x)[0]
+        return jax.vjp(matrix.apply, x)[1](x)[0]
 
 
 @jax.tree_util.register_dataclass
@@ -184,7 +177,7 @@ class MatrixFree(Iterative):
     """The rows taken, where `expect_policy` computes just those. A is then 1."""
     square: bool = dataclasses.field(default=False, metadata={"static": True})
 
-    def product(self, x: Array) -> Array:
+    def apply(self, x: Array) -> Array:
         if self.action is None or self.expect_policy is None:
             expected = xp.asarray(_call(self.expect, self.right * x, *self.params), x.dtype)
         else:
@@ -223,7 +216,7 @@ class MatrixFree(Iterative):
 
     def in_full(self) -> Array:
         def column(_: None, state: Array) -> tuple[None, Array]:
-            return None, self.product((states == state).astype(self.left.dtype))
+            return None, self.apply((states == state).astype(self.left.dtype))
 
         states = xp.arange(len(self.left))
         return xp.moveaxis(scan(column, None, states)[1], 0, -1)

@@ -65,7 +65,7 @@ class Sparse(Iterative):
     def is_shared(self) -> bool:
         return len(self.entries) == 1
 
-    def product(self, x: Array) -> Array:
+    def apply(self, x: Array) -> Array:
         return self.factor * (self.entries * gather(x, self.index)).sum(-1)
 
     def transposed_product(self, x: Array) -> Array:

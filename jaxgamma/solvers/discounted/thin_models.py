@@ -28,7 +28,7 @@ def heading_for_an_end(matrix: Compressed, reward: Any, otherwise: Any) -> Any:
     """Head for an end or, if every action may end, for the best reward."""
     if reward.shape[1] == 1 or np.isnan(reward).any():
         return otherwise
-    paid = np.where(matrix.product(np.ones(len(reward), reward.dtype)) < 1 - _LEAK, reward, -np.inf)
+    paid = np.where(matrix.apply(np.ones(len(reward), reward.dtype)) < 1 - _LEAK, reward, -np.inf)
     top = paid.max(1)
     targets = top == top.max() if (paid == reward).all() else top > -np.inf
     heading = graph.toward(matrix.tidy, reward, targets)
