@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy.optimize import linprog
 
 from jaxgamma.solvers.results import Status
 
@@ -103,6 +102,8 @@ def _generate(
 
 def _mix(columns: list[PolicyColumn], limits: np.ndarray, feasible: bool) -> Mixture:
     """The mixture with the most utility or, until one is `feasible`, the least largest excess."""
+    from scipy.optimize import linprog  # Importing the package does not wait for SciPy.
+
     totals, bounded = np.array([column.totals for column in columns]).T, limits < np.inf
     whole = np.array([not column.is_loop for column in columns])
     # Measured from the newest policy, which is near the answer, small differences stay visible.

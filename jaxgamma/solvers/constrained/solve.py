@@ -33,6 +33,7 @@ from jaxgamma.runtime.placement import cast
 from jaxgamma.runtime.plan import Place
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.arguments import check_by_pair, check_start, masked_start
+from jaxgamma.solvers.constrained.mixture import Failure, PolicyColumn, best_mixture
 from jaxgamma.solvers.discounted.solve import optimum
 from jaxgamma.solvers.results import Status
 
@@ -174,8 +175,6 @@ def _rounding(dtype: Any, horizon: float) -> float:
 
 
 def _mix(mdp: MDP, start: Any, paid: Any, limits: Any, sound: Any) -> Any:
-    from jaxgamma.solvers.constrained.mixture import Failure  # It imports SciPy.
-
     try:
         if not sound:
             raise Failure(Status.INVALID)
@@ -198,8 +197,7 @@ def _mix(mdp: MDP, start: Any, paid: Any, limits: Any, sound: Any) -> Any:
 
 def _avoiding(costly: Any, mdp: MDP, start: Any, paid: Any, limits: Any) -> MDP:
     """The model without those actions of terminal states, or any that leave no way round them."""
-    from jaxgamma.linalg.graph import lasting
-    from jaxgamma.solvers.constrained.mixture import Failure
+    from jaxgamma.linalg.graph import lasting  # Other solvers do not wait for SciPy.
 
     if not costly.any():
         return mdp
@@ -215,8 +213,6 @@ def _avoiding(costly: Any, mdp: MDP, start: Any, paid: Any, limits: Any) -> MDP:
 
 
 def _mix_discounted(mdp: MDP, start: Any, paid: Any, limits: Any) -> _Vertex:
-    from jaxgamma.solvers.constrained.mixture import Failure
-
     last = None
 
     def best(objective: np.ndarray) -> tuple[Any, int]:
@@ -232,8 +228,7 @@ def _mix_discounted(mdp: MDP, start: Any, paid: Any, limits: Any) -> _Vertex:
 
 
 def _mix_totals(mdp: MDP, start: Any, paid: Any, limits: Any) -> _Vertex:
-    from jaxgamma.solvers.constrained.mixture import Failure
-    from jaxgamma.solvers.constrained.plans import Plans
+    from jaxgamma.solvers.constrained.plans import Plans  # These import SciPy.
     from jaxgamma.solvers.total.process import process_of
 
     process, limited = process_of(mdp, visit_terminal=True), limits < np.inf
@@ -266,7 +261,6 @@ def _best_vertex(
     mdp: MDP, start: Any, paid: Any, limits: Any, best: Callable[[Any], tuple[Any, int]]
 ) -> _Vertex:
     """`best` gives the best policy, and its root, for a weighted sum of reward and costs."""
-    from jaxgamma.solvers.constrained.mixture import Failure, PolicyColumn, best_mixture
 
     def best_column(objective: np.ndarray) -> PolicyColumn:
         policy, root = best(objective)
