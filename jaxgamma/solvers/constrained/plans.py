@@ -9,11 +9,12 @@ from jaxtyping import Float
 
 from jaxgamma.linalg import graph
 from jaxgamma.linalg.graph import Pairs, States
+from jaxgamma.linalg.lanes import choose
 from jaxgamma.solvers.constrained.mixture import Failure
 from jaxgamma.solvers.discounted.problem import step_limit
 from jaxgamma.solvers.results import Status
 from jaxgamma.solvers.total.optimum import best_total
-from jaxgamma.solvers.total.process import Policy, Process, chosen
+from jaxgamma.solvers.total.process import Policy, Process
 
 # At the best prices, a loop that is in use gains nothing. This share of each step's size is taken
 # off, so that rounding cannot make it gain.
@@ -59,7 +60,7 @@ class Plans:
         if not gaining.any():
             return np.where(self._needed & (policy < n_actions), policy, -1), -1
         steps = process.under(policy)
-        root = graph.closed_classes(steps, ~gaining | (chosen(process.ending, policy) > 0)).argmax()
+        root = graph.closed_classes(steps, ~gaining | (choose(process.ending, policy) > 0)).argmax()
         return np.where(_reached(steps, np.arange(len(policy)) == root), policy, -1), int(root)
 
     def as_one_policy(

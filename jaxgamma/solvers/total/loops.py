@@ -9,9 +9,10 @@ from scipy.sparse import csr_array
 from jaxgamma.linalg import graph
 from jaxgamma.linalg.decimals import Unsolved
 from jaxgamma.linalg.graph import Pairs, States
+from jaxgamma.linalg.lanes import choose
 from jaxgamma.solvers.discounted.problem import STOP, step_limit
 from jaxgamma.solvers.results import Status
-from jaxgamma.solvers.total.process import Policy, Process, chosen, improve
+from jaxgamma.solvers.total.process import Policy, Process, improve
 
 
 class Merged(NamedTuple):
@@ -111,7 +112,7 @@ def _weigh(process: Process) -> Loops:
         noise = process.rounding * (spread[:, None] + (process.rows @ spread).reshape(n_states, -1))
         optimal = (process.gains(found.series.total)[0] >= -2 * noise) & (process.ending == 0)
         return Loops(np.full(n_states, -1), graph.end_components(process.rows, optimal)[0].any(1))
-    ends = chosen(process.ending, found.policy) > 0
+    ends = choose(process.ending, found.policy) > 0
     closed = graph.closed_classes(process.under(found.policy), ends)
     if found.status != Status.UNBOUNDED or not closed.any():
         raise Unsolved

@@ -13,13 +13,14 @@ from jaxgamma.linalg import graph
 from jaxgamma.linalg.compressed import Compressed
 from jaxgamma.linalg.decimals import Unsolved
 from jaxgamma.linalg.graph import States
+from jaxgamma.linalg.lanes import choose
 from jaxgamma.solvers.discounted.iteration import Outcome
 from jaxgamma.solvers.discounted.problem import magnification
 from jaxgamma.solvers.discounted.warm_start import warm_start
 from jaxgamma.solvers.results import Status
 from jaxgamma.solvers.total.decimals import optimise_in_decimals
 from jaxgamma.solvers.total.loops import find_paying_loops, merge_free_loops, unmerge
-from jaxgamma.solvers.total.process import Answer, Policy, Process, Vector, chosen, improve
+from jaxgamma.solvers.total.process import Answer, Policy, Process, Vector, improve
 
 _SAME = 1e-12
 
@@ -44,15 +45,13 @@ def _settle(process: Process, gaining: Policy, max_steps: int) -> Answer:
     rows, allowed, source = process.rows, process.allowed, gaining >= 0
     safe = graph.surely_reaching(rows, allowed, source, process.ending > 0)
     harmless = allowed & safe[:, None] & ~graph.leads_to(rows, ~safe)
-    finite = safe
+    finite, unbounded = safe, np.full(len(safe), -np.inf)
     if source.any():
         gaining = np.maximum(gaining, graph.toward(rows, np.where(harmless, 0, -np.inf), source))
         # The others that can come to a gaining loop must risk a losing one, which is inf − inf.
         tempted = graph.reaching(graph.between_states(rows, allowed), source)
         finite, unbounded = safe & ~tempted, np.where(tempted, np.nan, -np.inf)
-    else:
-        unbounded = np.full(len(safe), -np.inf)
-    found = solve_generally(process.restricted(harmless & finite[:, None]), max_steps)
+    found = _finite_optimum(process.restricted(harmless & finite[:, None]), max_steps)
     if not np.isfinite(found.utility).all():
         raise OverflowError
     utility = np.where(finite, found.utility, np.where(gaining >= 0, np.inf, unbounded))
@@ -86,9 +85,9 @@ _CORRECTIONS, _PROOFS, _ROUNDS_OF_A_PROOF = 8, 2, 50
 _FOR_AN_ANSWER, _FOR_A_POOR_BOUND, _FOR_A_BOUND = 3 * 10**7, 10**7, 10**6
 
 
-def solve_generally(process: Process, max_steps: int) -> Answer:
+def _finite_optimum(process: Process, max_steps: int) -> Answer:
     if (factor := magnification(process.reward)) != 1:
-        larger = solve_generally(process._replace(reward=factor * process.reward), max_steps)
+        larger = _finite_optimum(process._replace(reward=factor * process.reward), max_steps)
         error = larger.error / factor + np.finfo(float).tiny
         return larger._replace(utility=larger.utility / factor, error=error)
     process = process.without_waiting()
@@ -149,8 +148,8 @@ def _ceiling(process: Process) -> Vector:
 def _error(process: Process, matrix: Compressed, utility: Vector, policy: Policy) -> Vector:
     """The two tests of `discounted.bounds`, with û and the two widths kept apart."""
     (gain, doubt), eta = process.gains(utility), process.rounding
-    taken, paid = matrix.take(policy), chosen(gain, policy)
-    reach = taken.series(abs(paid) + chosen(doubt, policy))
+    taken, paid = matrix.take(policy), choose(gain, policy)
+    reach = taken.series(abs(paid) + choose(doubt, policy))
     if reach.failed.any():
         return np.full_like(utility, np.inf)
 
@@ -162,8 +161,8 @@ def _error(process: Process, matrix: Compressed, utility: Vector, policy: Policy
         return doubt + 2 * eta * (abs(width)[:, None] + matrix.apply(abs(width)))
 
     size = reach.size
-    below = taken.series(paid - chosen(room(size), policy)).total
-    if not (paid + taken.apply(below) - below >= chosen(slack(below), policy)).all():
+    below = taken.series(paid - choose(room(size), policy)).total
+    if not (paid + taken.apply(below) - below >= choose(slack(below), policy)).all():
         return np.full_like(utility, np.inf)
 
     above = (_ceiling(process) - utility) * (1 + eta)

@@ -42,24 +42,6 @@ class Process(NamedTuple):
     rounding: float
     """η: what the entries and a sum over a row may be off by, as a share."""
 
-    @classmethod
-    def from_steps(
-        cls,
-        pair: np.ndarray,
-        target: np.ndarray,
-        chance: np.ndarray,
-        going_on: np.ndarray,
-        ending: np.ndarray,
-        reward: ByPair,
-    ) -> Self:
-        """`pair` is s·A + a. `going_on` and `ending` are the two shares of a step's chance."""
-        chance = chance / np.bincount(pair, chance)[pair]
-        rows = csr_array((chance * going_on, (pair, target)), (reward.size, len(reward)))
-        rows.eliminate_zeros()
-        ending = np.bincount(pair, chance * ending, reward.size).reshape(reward.shape)
-        terms = np.bincount(pair).max() + SPARE_TERMS + 2
-        return cls(rows, reward, ending, terms * np.finfo(float).eps)
-
     @property
     def allowed(self) -> Pairs:
         return self.reward > -np.inf
@@ -128,10 +110,6 @@ class Process(NamedTuple):
         return Compressed(self.rows, np.ones_like(self.reward))
 
 
-def chosen(x: ByPair, policy: Policy) -> Vector:
-    return x[np.arange(len(policy)), policy]
-
-
 def improve(
     matrix: Compressed, reward: ByPair, policy: Policy, max_steps: int, may_loop: bool = False
 ) -> Outcome:
@@ -159,11 +137,14 @@ def process_of(mdp: MDP, visit_terminal: bool = False) -> Process:
     lacking = 1 - discount
     if mdp._timing is not None and mdp.discount.ndim == 2:  # The rates give it more exactly.
         lacking = steps.pick(leak(mdp)).astype(float)
-    return Process.from_steps(
-        steps.state * mdp.n_actions + steps.action,
-        steps.next_state,
-        steps.pick(rows.probability).astype(float),
-        np.where(ends, 0, discount),
-        np.where(ends, 1, lacking),
-        np.where(mdp.available, mdp.reward.astype(float), -np.inf),
-    )
+    # These are the two shares of a step's chance.
+    going_on, stopping = np.where(ends, 0, discount), np.where(ends, 1, lacking)
+    reward = np.where(mdp.available, mdp.reward.astype(float), -np.inf)
+    pair = steps.state * mdp.n_actions + steps.action
+    chance = steps.pick(rows.probability).astype(float)
+    chance = chance / np.bincount(pair, chance)[pair]
+    onward = csr_array((chance * going_on, (pair, steps.next_state)), (reward.size, len(reward)))
+    onward.eliminate_zeros()
+    ending = np.bincount(pair, chance * stopping, reward.size).reshape(reward.shape)
+    terms = np.bincount(pair).max() + SPARE_TERMS + 2
+    return Process(onward, reward, ending, terms * np.finfo(float).eps)
