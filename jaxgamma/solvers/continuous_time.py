@@ -49,7 +49,7 @@ from jaxgamma.solvers.arguments import (
     masked_start,
     refuse_where,
 )
-from jaxgamma.solvers.discounted.evaluation import REACH_IMPOSSIBLE
+from jaxgamma.solvers.discounted.evaluation import reaching
 from jaxgamma.solvers.timeline import require_room
 
 _DENSE_PAIRS = 128  # With more, a stochastic policy is followed only on the pairs that it takes.
@@ -96,7 +96,7 @@ def _at_times(mdp: MDP, policy: Policy, start: Array, duration: Array, times: Ar
     else:
         found = _by_squaring(params)
     chain = moves(mdp, policy)
-    gets_stuck = (tiled(REACH_IMPOSSIBLE, chain.reward, chain) & (begin > 0)).any()
+    gets_stuck = (reaching(chain, chain.impossible) & (begin > 0)).any()
     lost = ~sound | ~timed | ~is_time | gets_stuck & (times > 0) | xp.isnan(found).any(1)
     return nan_where(lost[:, None], merged(given, found), inputs)
 
@@ -172,11 +172,7 @@ def _up_to(mdp: MDP, policy: Policy, final: Array, times: Array) -> Array:
         found = _total_by_squaring(params)
     chain = follow(mdp, policy)
     lost, doomed = (
-        xp.where(
-            times[:, None] > 0,
-            tiled(REACH_IMPOSSIBLE, chain.reward, chain._replace(impossible=x)),
-            x,
-        )
+        xp.where(times[:, None] > 0, reaching(chain, x), x)
         for x in (chain.impossible | ~(final < xp.inf), final == -xp.inf)
     )
     lost |= ~timed | ~is_time[:, None] | ~xp.isfinite(found)

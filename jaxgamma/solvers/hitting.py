@@ -24,10 +24,9 @@ from jaxgamma.model.policy import (
 from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import known_value
-from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.arguments import check_duration, masked_duration
 from jaxgamma.solvers.communication import is_recurrent
-from jaxgamma.solvers.discounted.evaluation import REACH_IMPOSSIBLE, chain_utility
+from jaxgamma.solvers.discounted.evaluation import chain_utility, reaching
 
 
 class Hitting(NamedTuple):
@@ -88,14 +87,12 @@ def _hitting(mdp: MDP, policy: Policy, target: Array, avoid: Array, duration: Ar
     mdp = without_discount(with_copies(mdp))
     stopping = unchecked(mdp, terminal=stops)
     chain = follow(stopping, policy)
-
-    def reaching(marked: Array) -> Array:
-        return tiled(REACH_IMPOSSIBLE, chain.reward, chain._replace(impossible=marked))
-
-    lost, endless = reaching(chain.impossible & ~stops) | ~is_sound, reaching(~reaching(stops))
+    lost = reaching(chain, chain.impossible & ~stops) | ~is_sound
+    never_stops = ~reaching(chain, stops)
+    endless = reaching(chain, never_stops)
     paid = target.astype(duration.dtype)
-    probability, no_probability = _total(stopping, policy, paid, ~reaching(target))
-    params = stopping, policy, paid, ~reaching(stops)
+    probability, no_probability = _total(stopping, policy, paid, ~reaching(chain, target))
+    params = stopping, policy, paid, never_stops
     probability = with_derivatives_of(_probability, params, xp.minimum(probability, 1))
     stay = (probabilities(mdp, policy) * duration).sum(1)
     time, no_time = _total(stopping, policy, xp.where(stops | endless, 0, stay), endless)

@@ -36,10 +36,9 @@ from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import broadcast, known_value
 from jaxgamma.runtime.plan import Place, planned_platform
-from jaxgamma.runtime.primitive import tiled
 from jaxgamma.runtime.user_functions import freeze
 from jaxgamma.solvers.arguments import check_by_pair, check_features
-from jaxgamma.solvers.discounted.evaluation import REACH_IMPOSSIBLE
+from jaxgamma.solvers.discounted.evaluation import reaching
 from jaxgamma.solvers.simulation import keys_for, sample_index
 from jaxgamma.solvers.timeline import is_jitted
 
@@ -330,7 +329,7 @@ def _td_learning(
         return gain * (targets - utility) if features is None else dot(gain, targets - utility)
 
     chain = follow(mdp, policy)
-    undefined = tiled(REACH_IMPOSSIBLE, chain.reward, chain)
+    undefined = reaching(chain, chain.impossible)
     # With features, all states share θ.
     undefined = undefined if features is None else undefined.any() | has_no_weights
     return nan_where(undefined, utility_of(schedule.run(key, update, initial)), (mdp, policy))

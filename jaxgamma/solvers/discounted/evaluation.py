@@ -193,8 +193,13 @@ def _change_of_inverse(jvp: Any, matrix: Array, inverse: Array) -> Array:
     return jnp.einsum("ij,jk,kl->il", inverse, jvp(lambda m: m)[1], inverse, precision="highest")
 
 
+def reaching(chain: Chain, marked: Bool[Array, " S"]) -> Bool[Array, " S"]:
+    """The states from which the chain can come to a marked one."""
+    return tiled(_REACH_IMPOSSIBLE, chain.reward, chain._replace(impossible=marked))
+
+
 def _reach_impossible(chain: Chain) -> Bool[Array, "S *B"]:
     return chain.matrix.reaching(chain.impossible, chain.reward.dtype)
 
 
-REACH_IMPOSSIBLE = Kernel(_reach_impossible, "bool S")
+_REACH_IMPOSSIBLE = Kernel(_reach_impossible, "bool S")
