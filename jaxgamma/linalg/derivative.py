@@ -113,10 +113,8 @@ def linear_solve(
     """
     if on_host():
         return series_of(matrix, b, transposed=transposed)
-    constants, product = (
-        lax.stop_gradient((matrix, factors)),
-        matrix.transpose() if transposed else matrix,
-    )
+    constants = lax.stop_gradient((matrix, factors))
+    product = matrix.transpose() if transposed else matrix
     return lax.custom_linear_solve(
         lambda x: x - product.apply(x),
         b,

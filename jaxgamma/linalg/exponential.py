@@ -119,10 +119,8 @@ def _advanced(
     factors: _Factored, now: Any, times: np.ndarray, size: int | None = None
 ) -> np.ndarray:
     """The solution of dx/dt = A x, from each time to the next. Its first `size` entries count."""
-    matrix, (ordered, places) = (
-        (factors.left @ factors.right).tocsc(),
-        np.unique(times, return_inverse=True),
-    )
+    matrix = (factors.left @ factors.right).tocsc()
+    ordered, places = np.unique(times, return_inverse=True)
     # The factors of a matrix with long rows are full, and then cost more than many jumps do.
     allowed, found = _MOST_WORK * max(1, (matrix.nnz / len(now)) ** 2 / 4), []
     for gap in np.diff(ordered, prepend=0):
@@ -145,10 +143,8 @@ def _jump_by_jump(matrix: Any, now: Any) -> Any:
     from scipy import sparse
 
     rate = max(abs(matrix.diagonal()).max(), 1)
-    jump, pieces = (
-        (matrix / rate + sparse.eye_array(len(now))).tocsr(),
-        math.ceil(rate / _MOST_TRIES),
-    )
+    jump = (matrix / rate + sparse.eye_array(len(now))).tocsr()
+    pieces = math.ceil(rate / _MOST_TRIES)
     tries = rate / pieces
     for _ in range(pieces):
         now = term = now * math.exp(-tries)

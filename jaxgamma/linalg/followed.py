@@ -97,8 +97,6 @@ class Followed(Square):
         if self.storage != Storage.DENSE:
             found = self.rows.final_sum(b, self.leak, self.transposed)
             return found._replace(failed=found.failed | self.rows.reaching(stuck, b.dtype))
-        return (
-            by_sweeps(self, b, stuck)
-            if self.plan.sweeps
-            else directly(self, b, None, np.True_, stuck)
-        )
+        if self.plan.sweeps:
+            return by_sweeps(self, b, stuck)
+        return directly(self, b, None, np.True_, stuck)

@@ -123,10 +123,8 @@ def check_duration(mdp: MDP, duration: Any) -> Batched:
     require_model(mdp)
     advice = "must be above 0"
     if duration is None and mdp._timing is not None:
-        duration, advice = (
-            mdp._timing.duration,
-            "is not known, because that action had no rates or may never jump",
-        )
+        duration = mdp._timing.duration
+        advice = "is not known, because that action had no rates or may never jump"
     elif count_axes(duration := 1.0 if duration is None else duration) < 2:
         duration, pairs = by_state(mdp, duration, "duration"), (mdp.n_states, mdp.n_actions)
         if duration.shape in ((), pairs[:1]):
@@ -146,10 +144,8 @@ def refuse_where(mdp: MDP, name: str, wrong: Callable[[Any], Any], x: Any, text:
     """Name the first available action at which a concrete `x` is wrong."""
     if not any(isinstance(y, jax.core.Tracer) for y in (x, mdp.available)):
         for *batch, s, a in np.argwhere(wrong(np.asarray(x)) & np.asarray(mdp.available))[:1]:
-            state, action = (
-                labels(mdp.states, mdp.n_states)[s],
-                labels(mdp.actions, mdp.n_actions)[a],
-            )
+            state = labels(mdp.states, mdp.n_states)[s]
+            action = labels(mdp.actions, mdp.n_actions)[a]
             instance = "".join(f"instance={i}, " for i in batch)
             raise InputError(f"{name}[{instance}state={state}, action={action}] {text}.")
 

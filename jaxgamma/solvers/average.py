@@ -323,10 +323,8 @@ def _sparse_problem(rows: Any, mdp: MDP, duration: Any, budget: Budget | None = 
     rounding: Any = (np.diff(rows.indptr).max() + 8) * np.finfo(float).eps
     if budget:
         budget.spend(20 * rows.nnz)
-        numbers, rounding = (
-            list(map(np.frompyfunc(Decimal, 1, 1), numbers)),
-            Decimal(10) ** (20 - DIGITS),
-        )
+        numbers = list(map(np.frompyfunc(Decimal, 1, 1), numbers))
+        rounding = Decimal(10) ** (20 - DIGITS)
     chance, reward, duration = numbers
 
     def by_pair(x: np.ndarray) -> Any:
@@ -352,12 +350,8 @@ def _sparse_problem(rows: Any, mdp: MDP, duration: Any, budget: Budget | None = 
 def _calling_back(plan: Plan, mdp: MDP, duration: Array, max_steps: Array) -> _Result:
     found = _in_full(mdp, duration, max_steps)
     gave_up = found.status != Status.OK
-    arguments = (
-        mdp,
-        duration,
-        xp.where(gave_up, max_steps, 0),
-    )  # The others of its tile cost nothing.
-    return plan.when(gave_up, lambda: tiled(_IN_NUMPY, mdp.reward, *arguments), found)
+    limit = xp.where(gave_up, max_steps, 0)  # The others of its tile cost nothing.
+    return plan.when(gave_up, lambda: tiled(_IN_NUMPY, mdp.reward, mdp, duration, limit), found)
 
 
 _RESULT = _Result._make(["float S", "float S", "int S", "int", "float", "int", "bool S"])

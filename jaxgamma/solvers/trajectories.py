@@ -124,10 +124,8 @@ def _walk(
     require_one_key(key)
     first, steps, spread = first_model(mdp), require_count("steps", steps, 0), None
     require_rows(first, "rollout" if recursion is _ROLLOUT else "simulate")
-    start, batch = (
-        _check_starts(first, start),
-        joint_batch_shape(first, first_policy(first, policy)),
-    )
+    start = _check_starts(first, start)
+    batch = joint_batch_shape(first, first_policy(first, policy))
     if jnp.issubdtype(start.dtype, jnp.floating):
         batch = joint_batch_shape(Batched(None, batch), spread := Batched.of(start, 1, "start"))
         key, for_start = jax.random.split(key)

@@ -102,9 +102,8 @@ def largest_radius(task: Task) -> tuple[Float[Array, "*B"], Int[Array, "S *B"]]:
 def policy_radius(matrix: Matrix, impossible: Bool[Array, "S *B"]) -> Float[Array, "*B"]:
     rounding = matrix.rounding()
     ones = xp.ones_like(impossible, rounding.dtype)[:, None]
-    return _largest(Problem(OneRow(matrix), ones, rounding, ~some(impossible) & matrix.is_sound()))[
-        0
-    ]
+    valid = ~some(impossible) & matrix.is_sound()
+    return _largest(Problem(OneRow(matrix), ones, rounding, valid))[0]
 
 
 def _largest(problem: Problem) -> tuple[Float[Array, "*B"], Int[Array, "S *B"]]:

@@ -98,11 +98,8 @@ def closest_bound(problem: Problem, optimum: Best, policy: Any) -> Any:
 def find_divergence(problem: Problem, start: Start, may_loop: Any) -> Any:
     """The actions of a loop that gains without bound, or else of the states that none rescues."""
     found = optimise_closely(problem, start, step_limit(len(problem.reward)), may_loop).found
-    matrix, dtype, loop = (
-        problem.matrix.take(found.policy),
-        problem.reward.dtype,
-        found.series.failed,
-    )
+    matrix = problem.matrix.take(found.policy)
+    dtype, loop = problem.reward.dtype, found.series.failed
     backward = matrix.transpose()
     # States that merely lead to the loop fall away, since nothing in it leads to them.
     while ((fed := loop & backward.leads_to(loop, dtype)) != loop).any():

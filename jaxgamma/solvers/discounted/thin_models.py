@@ -63,11 +63,8 @@ class _Lookahead:
             return proposal
         budget = _ROUND + _ROUND_A_STATE * len(policy) + _ROUND_A_FACTOR * taken.factors.entries
         del taken  # Its factors need not outlive the next policy's.
-        start, utility, margin = (
-            policy,
-            now.total,
-            1.5 * MARGIN * np.finfo(reward.dtype).eps * now.size,
-        )
+        start, utility = policy, now.total
+        margin = 1.5 * MARGIN * np.finfo(reward.dtype).eps * now.size
         if self._sweeper is None or self._rounds.bit_count() == 1:
             best = utility >= utility.max() - margin
             self._sweeper = _Sweeper(matrix.tidy, best)

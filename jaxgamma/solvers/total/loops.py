@@ -42,10 +42,8 @@ def merge_free_loops(process: Process, may_stay: bool) -> Merged:
     order = root[member][np.argsort(labels[member], kind="stable")]
     first, end = (np.searchsorted(labels[order], labels[order], side) for side in ("left", "right"))
     below = 2 * np.arange(len(order)) - first + [[1], [2]]
-    root[order], children[:, order] = (
-        order[first],
-        np.where(below < end, order.take(below, mode="clip"), -1),
-    )
+    root[order] = order[first]
+    children[:, order] = np.where(below < end, order.take(below, mode="clip"), -1)
     rows = graph.only(process.rows, ~inside)
     rows = csr_array((rows.data, root[rows.indices], rows.indptr), rows.shape)
     rows.sum_duplicates()

@@ -114,15 +114,11 @@ def improve(
     matrix: Compressed, reward: ByPair, policy: Policy, max_steps: int, may_loop: bool = False
 ) -> Outcome:
     """Policy iteration."""
-    problem, start = (
-        Problem(matrix, reward, matrix.rounding(), np.True_),
-        Start(policy.astype(np.int32)),
-    )
-    return (
-        optimise_closely(problem, start, max_steps, True).found
-        if may_loop
-        else iterate(problem, start, max_steps)
-    )
+    problem = Problem(matrix, reward, matrix.rounding(), np.True_)
+    start = Start(policy.astype(np.int32))
+    if may_loop:
+        return optimise_closely(problem, start, max_steps, True).found
+    return iterate(problem, start, max_steps)
 
 
 def process_of(mdp: MDP, visit_terminal: bool = False) -> Process:
