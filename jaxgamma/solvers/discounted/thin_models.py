@@ -28,7 +28,7 @@ def heading_for_an_end(matrix: Compressed, reward: Any, otherwise: Any) -> Any:
     """Head for an end or, if every action may end, for the best reward."""
     if reward.shape[1] == 1 or np.isnan(reward).any():
         return otherwise
-    paid = np.where(matrix.product(np.ones(len(reward), reward.dtype)) < 1 - _LEAK, reward, -np.inf)
+    paid = np.where(matrix.apply(np.ones(len(reward), reward.dtype)) < 1 - _LEAK, reward, -np.inf)
     top = paid.max(1)
     targets = top == top.max() if (paid == reward).all() else top > -np.inf
     heading = graph.toward(matrix.tidy, reward, targets)
@@ -63,11 +63,8 @@ class _Lookahead:
             return proposal
         budget = _ROUND + _ROUND_A_STATE * len(policy) + _ROUND_A_FACTOR * taken.factors.entries
         del taken  # Its factors need not outlive the next policy's.
-        start, utility, margin = (
-            policy,
-            now.total,
-            1.5 * MARGIN * np.finfo(reward.dtype).eps * now.size,
-        )
+        start, utility = policy, now.total
+        margin = 1.5 * MARGIN * np.finfo(reward.dtype).eps * now.size
         if self._sweeper is None or self._rounds.bit_count() == 1:
             best = utility >= utility.max() - margin
             self._sweeper = _Sweeper(matrix.tidy, best)
