@@ -39,9 +39,8 @@ def find_model(
         with printing_notices():
             return read(name, discount, **of_table)
     if name in _EXAMPLES:
-        if of_table.get("reward", "reward") != "reward" or any(
-            map(of_table.get, ("sheet", "columns", "values", "encoding"))
-        ):
+        is_for_a_table = any(map(of_table.get, ("sheet", "columns", "values", "encoding")))
+        if is_for_a_table or of_table.get("reward", "reward") != "reward":
             raise InputError(
                 f"--reward, --sheet and their like are for a table, and {name} is an example."
             )
@@ -54,21 +53,20 @@ def model_or_log(
     options: FileOptions, discount: Any = None, reward: str = "reward", usual_discount: Any = None
 ) -> MDP:
     """As `find_model`. From a log, the model is estimated."""
-    name, reading = options.model, options.for_reading()
-    times = options.interval, options.time_format
-    is_log = any(x is not None for x in times) or {"id", "time"} & set(reading["columns"] or ())
+    name, times = options.model, (options.interval, options.time_format)
+    columns = options.titles()
+    shared: Any = {"sheet": options.sheet, "encoding": options.encoding}
+    shared["usual_discount"] = usual_discount
+    is_log = any(x is not None for x in times) or columns.keys() & {"id", "time"}
     if not (is_log and Path(name).is_file()):
+        of_table: Any = {"reward": reward, "columns": columns, "values": options.values}
         with contextlib.suppress(IsLog):
-            return find_model(
-                name, discount, reward=reward, usual_discount=usual_discount, **reading
-            )[0]
-    if reading.pop("values"):
+            return find_model(name, discount, **of_table, **shared)[0]
+    if options.values:
         raise InputError(f"--values is for a matrix or a table, and {name} is a log.")
-    columns = (reading.pop("columns") or {}) | ({} if reward == "reward" else {"reward": reward})
+    columns |= {} if reward == "reward" else {"reward": reward}
     with printing_notices():
-        return count_steps(
-            name, discount, columns, *times, usual_discount=usual_discount, **reading
-        )
+        return count_steps(name, discount, columns, *times, **shared)
 
 
 def terminal_states(mdp: MDP) -> list[str]:

@@ -5,7 +5,6 @@ import enum
 import importlib.util
 import re
 from pathlib import Path
-from typing import Any
 
 from jaxgamma.cli.output import check_destination
 from jaxgamma.errors import InputError
@@ -50,19 +49,14 @@ class FileOptions:
         if len({Path(x).resolve() for x in (*written, self.model)}) <= len(written):
             raise InputError("--json and --csv each need a file of their own, which is not MODEL.")
 
-    def for_reading(self) -> dict[str, Any]:
+    def titles(self) -> dict[str, str]:
+        """What --columns says, as `columns=` takes it."""
         pairs = [x for text in self.columns or () for x in re.split(r",\s*(?=\w+=)", text)]
         for pair in (x for x in pairs if "=" not in x):
             raise InputError(
                 f"--columns takes our title and the file's, as in state=location, not {pair}."
             )
-        columns = dict(pair.split("=", 1) for pair in pairs) or None
-        return {
-            "sheet": self.sheet,
-            "columns": columns,
-            "values": self.values,
-            "encoding": self.encoding,
-        }
+        return dict(pair.split("=", 1) for pair in pairs)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -55,7 +55,7 @@ def read_archive(path: PathLike, discount: Any = None) -> tuple[MDP, dict[str, n
             f"it has format version {version}, and this jaxgamma reads up to {FORMAT_VERSION}. "
             "Upgrade jaxgamma."
         )
-    saved_discount = arrays.get("discount")
+    saved_discount: Any = arrays.get("discount")
     if discount is not None:
         arrays["discount"] = discount
     if missing := [name for name in ("transition", "reward", "discount") if name not in arrays]:
@@ -81,11 +81,8 @@ def read_archive(path: PathLike, discount: Any = None) -> tuple[MDP, dict[str, n
         mdp = unchecked(mdp, discount=MDP(rows, *fields).discount)  # It allows for `ends` already.
     # Renormalising a second time could move a last bit, and a saved model comes back exactly.
     made = to_host(require_rows(mdp, "load"))
-    if (
-        version is not None
-        and stored.dtype == made.probability.dtype
-        and stored.shape == made.probability.shape
-    ):
+    is_alike = (stored.dtype, stored.shape) == (made.probability.dtype, made.probability.shape)
+    if version is not None and is_alike:
         with host():
             moved = np.abs(stored - made.probability) > 16 * np.finfo(stored.dtype).eps * stored
             exact = made.holding(np.where(moved | np.isnan(stored), made.probability, stored))
@@ -97,25 +94,18 @@ def read_archive(path: PathLike, discount: Any = None) -> tuple[MDP, dict[str, n
     }
     kept = {name: x for name, x in originals.items() if name != "discount" or discount is None}
     mdp = unchecked(mdp, _originals=mdp._originals | kept)
-    if version == 3:
-        arrays |= _timing_of_version_3(mdp.reward.shape, saved_discount)
+    if version == 3:  # It lacks two arrays. A leak of 1 − Γ leaves the model as it was.
+        zeros = np.zeros(mdp.reward.shape)
+        leak = 1 - saved_discount if np.shape(saved_discount) == zeros.shape else zeros
+        arrays |= {"leak": leak, "is_mixture": zeros}
     is_timed = version == 3 or (version in (4, 5) and "duration" in arrays)
     return timed(mdp, _pop_timing(arrays, mdp.reward.shape, version)) if is_timed else mdp, arrays
 
 
-def _timing_of_version_3(shape: tuple[int, ...], discount: Any) -> dict[str, np.ndarray]:
-    """The arrays that it lacks. A leak of 1 − Γ leaves the model as it was."""
-    zeros = np.zeros(shape)
-    return {"leak": 1 - discount if np.shape(discount) == shape else zeros, "is_mixture": zeros}
-
-
 def _pop_timing(arrays: dict[str, Any], shape: tuple[int, ...], version: Any) -> Timing:
     for name in Timing._fields:
-        if (
-            name not in arrays
-            or arrays[name].shape[-2:] != shape[-2:]
-            or arrays[name].ndim != len(shape)
-        ):
+        found = arrays[name].shape if name in arrays else ()
+        if found[-2:] != shape[-2:] or len(found) != len(shape):
             raise InputError(
                 f"it has format version {version}, but no array {name} of shape {shape}."
             )

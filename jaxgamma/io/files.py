@@ -15,7 +15,7 @@ from jaxgamma.io.delimited import read_delimited, write_delimited
 from jaxgamma.io.frames import holds_times, read_frame, read_sequences
 from jaxgamma.io.log import read_log
 from jaxgamma.io.matrix import read_matrix
-from jaxgamma.io.reader import Transitions, read_table
+from jaxgamma.io.reader import read_table
 from jaxgamma.io.sheet import LOG, Sheet, Wanted
 from jaxgamma.io.table import in_order, model_of, table_rows
 from jaxgamma.io.workbook import read_workbook, write_workbook
@@ -63,9 +63,9 @@ def _read_sheet(
         )
     if suffix in _WORKBOOKS:
         return read_workbook(source, wanted, sheet)
-    return (
-        read_delimited(source, wanted, encoding) if name is source else read_frame(source, wanted)
-    )
+    if name is source:
+        return read_delimited(source, wanted, encoding)
+    return read_frame(source, wanted)
 
 
 def read(
@@ -73,12 +73,12 @@ def read(
     discount: Any = None,
     reward: str = "reward",
     sheet: str | int | None = None,
-    usual_discount: float | None = None,
     columns: Any = None,
     values: str | None = None,
     encoding: str | None = None,
     states: Any = None,
     actions: Any = None,
+    usual_discount: float | None = None,
 ) -> tuple[MDP, dict[str, np.ndarray]]:
     """The model, and any other arrays saved with it. `usual_discount` is for a table with none."""
     name, suffix = _name_and_suffix(source)
@@ -97,20 +97,11 @@ def read(
         cells = _read_sheet(source, wanted, sheet, encoding)
         if cells.is_matrix and wanted.columns:
             raise InputError(_NOT_A_TABLE)
-        found = (
-            read_matrix(cells, values)
-            if cells.is_matrix
-            else read_table(cells, wanted, discount is None, values)
-        )
-        if discount is None and "reward" in found.numbers and "discount" not in found.numbers:
-            discount = usual_discount
-        return model_of(
-            in_order(_with_notices_of(cells, found), states, actions), name, discount
-        ), {}
-
-
-def _with_notices_of(cells: Sheet, found: Transitions) -> Transitions:
-    return found._replace(notices=[*cells.notices, *found.notices])
+        if cells.is_matrix:
+            found = read_matrix(cells, values)
+        else:
+            found = read_table(cells, wanted, discount is None, values)
+        return model_of(in_order(found, states, actions), name, discount, usual_discount), {}
 
 
 def load(
@@ -163,7 +154,7 @@ def load(
     >>> jg.load("cliff.csv").states
     ('low', 'middle', 'high')
     """
-    return read(path, discount, reward, sheet, None, columns, values, encoding, states, actions)[0]
+    return read(path, discount, reward, sheet, columns, values, encoding, states, actions)[0]
 
 
 def from_log(
@@ -211,9 +202,7 @@ def from_log(
     [[0.5 0.5]
      [1.  0. ]]
     """
-    return count_steps(
-        source, discount, columns, interval, time_format, encoding, None, states, actions
-    )
+    return count_steps(source, discount, columns, interval, time_format, encoding, states, actions)
 
 
 def count_steps(
@@ -223,9 +212,9 @@ def count_steps(
     interval: Any,
     time_format: str | None,
     encoding: str | None,
-    sheet: str | None = None,
     states: Any = None,
     actions: Any = None,
+    sheet: str | None = None,
     usual_discount: float | None = 1.0,
 ) -> MDP:
     """It is as deep in the stack as `read`, so that a notice points at the user's line."""
@@ -234,24 +223,14 @@ def count_steps(
     index = getattr(source, "index", None) if hasattr(source, "to_frame") else None
     if index is not None and (any(index.names) or index.nlevels > 1 or holds_times(index)):
         source = source.to_frame("state")  # The index of this Series holds its times or ids.
-    is_table = (
-        isinstance(source, str | os.PathLike | Mapping)
-        or hasattr(source, "lazy")
-        or hasattr(source, "columns")
-    )
-    is_sequence = not is_table and hasattr(source, "__len__")
-    with _naming(name := "the sequence" if is_sequence else _name_and_suffix(source)[0]):
+    is_frame = hasattr(source, "lazy") or hasattr(source, "columns")
+    is_table = is_frame or isinstance(source, str | os.PathLike | Mapping)
+    is_list = not is_table and hasattr(source, "__len__")
+    with _naming(name := "the sequence" if is_list else _name_and_suffix(source)[0]):
         wanted = LOG.titled(columns)
-        cells = (
-            read_sequences(source) if is_sequence else _read_sheet(source, wanted, sheet, encoding)
-        )
-        found = _with_notices_of(
-            cells, read_log(cells, wanted, interval, time_format, discount is None)
-        )
-        discount = (
-            usual_discount if discount is None and "discount" not in found.numbers else discount
-        )
-        return model_of(in_order(found, states, actions), name, discount)
+        cells = read_sequences(source) if is_list else _read_sheet(source, wanted, sheet, encoding)
+        found = read_log(cells, wanted, interval, time_format, discount is None)
+        return model_of(in_order(found, states, actions), name, discount, usual_discount)
 
 
 def save(path: PathLike, mdp: MDP) -> None:

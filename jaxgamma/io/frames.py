@@ -5,18 +5,15 @@ from typing import Any
 import numpy as np
 
 from jaxgamma.errors import InputError
-from jaxgamma.io.sheet import LOG, TITLE_LINES, Column, Sheet, Wanted, as_text, find_header
+from jaxgamma.io.sheet import TITLE_LINES, Column, Sheet, Wanted, as_text, find_header
 
 
 def read_frame(frame: Any, wanted: Wanted) -> Sheet:
     """Of pandas or Polars. Rows are counted from 0."""
     if hasattr(frame, "iloc"):
         named = list(map(as_text, [*frame.columns, frame.index.name]))
-        if (
-            holds_times(frame.index)
-            and "time" in wanted.optional
-            and "time" not in wanted.places(named)
-        ):
+        lacks_time = wanted.is_log and "time" not in wanted.places(named)
+        if lacks_time and holds_times(frame.index):
             frame = frame.rename_axis("time")
         titles, series = list(frame.columns), [x for _, x in frame.items()]
         if _index_is_data(frame, wanted):
@@ -62,16 +59,13 @@ def read_sequences(source: Any) -> Sheet:
     if any(nested) and not all(nested):
         raise InputError("it must hold either states, or sequences of states.")
     sequences = list(map(cells, rows)) if any(nested) else [rows]
-    states = [
-        as_text(x.item() if isinstance(x, np.generic) else x) for row in sequences for x in row
-    ]
+    states = [as_text(x.item() if isinstance(x, np.generic) else x) for xs in sequences for x in xs]
     if not states:
         raise InputError("it holds no states.")
     ids = np.repeat(np.arange(len(sequences)), list(map(len, sequences)))
     places = np.concatenate([np.arange(len(x)) for x in sequences])
-    return Sheet(
-        ["id", "state"], [Column.of(ids), Column.of(states)], places, "item", is_frame=True
-    )
+    columns = [Column.of(ids), Column.of(states)]
+    return Sheet(["id", "state"], columns, places, "item", is_frame=True)
 
 
 def _index_is_data(frame: Any, wanted: Wanted) -> bool:
@@ -81,14 +75,9 @@ def _index_is_data(frame: Any, wanted: Wanted) -> bool:
     from the titles.
     """
     titles, index = list(map(as_text, frame.columns)), frame.index
-    if (
-        index.nlevels > 1
-        and not any(index.names)
-        and wanted.required == LOG.required
-        and len(titles) == 1
-    ):
+    if wanted.is_log and index.nlevels > 1 and not any(index.names) and len(titles) == 1:
         raise InputError('the levels of its index have no names. Name them "id" and "time".')
-    if not wanted.missing(titles) or any(index.names) or wanted.required == LOG.required:
+    if not wanted.missing(titles) or any(index.names) or wanted.is_log:
         return any(name is not None and name not in frame.columns for name in index.names)
     is_default = index.dtype.kind == "i" and np.array_equal(index, range(len(index)))
     return not is_default or set(titles) == set(map(as_text, index))

@@ -90,10 +90,8 @@ def from_toolbox(P: Any, R: Any, discount: Any, available: Any = None) -> MDP:
     if sparse:
         stacked = scipy.sparse.vstack([scipy.sparse.csr_array(r) for r in rewards], "csr")
         paid = layout.average(stacked[rows.row, rows.col], absent=UNKNOWN)
-        paid, probability = (
-            cast(paid, np.result_type(stacked.dtype, transition.probability)),
-            transition.probability,
-        )
+        probability = transition.probability
+        paid = cast(paid, np.result_type(stacked.dtype, probability))
     else:
         dense = [r.toarray() if scipy.sparse.issparse(r) else r for r in rewards]
         paid, probability = np.stack(dense, 1), transition
@@ -129,11 +127,8 @@ def _is_stack(R: Any) -> bool:
 
 
 def _matrices(name: str, stack: Any) -> list[Any]:
-    matrices = (
-        []
-        if scipy.sparse.issparse(stack)
-        else [m if scipy.sparse.issparse(m) else np.asarray(m) for m in stack]
-    )
+    items = [] if scipy.sparse.issparse(stack) else stack
+    matrices = [m if scipy.sparse.issparse(m) else np.asarray(m) for m in items]
     shapes = sorted({m.shape for m in matrices})
     if len(shapes) != 1 or len(shapes[0]) != 2 or shapes[0][0] != shapes[0][1]:
         raise InputError(
@@ -176,22 +171,17 @@ def from_gymnasium(env: Any, discount: Any) -> MDP:
     >>> print(jg.evaluate(jg.from_gymnasium(table, 0.9)).round(2))
     [5.  3.5]
     """
-    table = (
-        env
-        if isinstance(env, Mapping | list)
-        else getattr(getattr(env, "unwrapped", env), "P", None)
-    )
+    bare = getattr(env, "unwrapped", env)
+    table = env if isinstance(env, Mapping | list) else getattr(bare, "P", None)
     if not table:
         raise InputError(f"{env} has no transition table P. Only tabular environments have one.")
-    _require_faithful(env)
+    _require_faithful(env, bare)
     rows = [(s, a, outcomes) for s, row in _items(table) for a, outcomes in _items(row)]
-    for s, a, _ in (
-        row for row in rows if any(not hasattr(x, "__len__") or len(x) != 4 for x in row[2])
-    ):
-        raise InputError(f"P[{s}][{a}] must list (probability, next_state, reward, terminated).")
-    states, actions = (
-        _numbering(x) for x in ([s for s, _ in _items(table)], [a for _, a, _ in rows])
-    )
+    for s, a, outcomes in rows:
+        if any(not hasattr(x, "__len__") or len(x) != 4 for x in outcomes):
+            form = "(probability, next_state, reward, terminated)"
+            raise InputError(f"P[{s}][{a}] must list {form}.")
+    states, actions = _numbering([s for s, _ in _items(table)]), _numbering([x[1] for x in rows])
     if states:
         for s, a, unknown in ((s, a, x[1]) for s, a, xs in rows for x in xs if x[1] not in states):
             raise InputError(f"P[{s}][{a}] names the state {unknown!r}, which P does not have.")
@@ -227,9 +217,9 @@ def _numbering(keys: list[Any]) -> dict[Any, int]:
     return {} if are_numbers else {x: i for i, x in enumerate(dict.fromkeys(keys))}
 
 
-def _require_faithful(env: Any) -> None:
+def _require_faithful(env: Any, bare: Any) -> None:
     """Refuse an environment that does something other than its table says."""
-    bare, layer = getattr(env, "unwrapped", env), env
+    layer = env
     way_out = "For the bare table, give env.unwrapped."
     while layer is not bare:
         stepper = next((kind for kind in type(layer).__mro__ if "step" in vars(kind)), None)

@@ -6,13 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgamma.errors import InputError
-from jaxgamma.io.reader import (
-    Columns,
-    Transitions,
-    actions_in,
-    in_order_of_appearance,
-    refuse_interest_rates,
-)
+from jaxgamma.io.reader import Columns, Transitions, actions_in, in_order_of_appearance, pairs_in
 from jaxgamma.io.sheet import Column, Sheet, Wanted, lacking, naming, spelling_of
 from jaxgamma.io.times import OFFER, Clock, are_dates, read_dates
 from jaxgamma.text import counted
@@ -55,15 +49,11 @@ def read_log(
     following, after = np.r_[following, state[len(after) :]], np.r_[after, ending]
     _refuse_missing(table, "action", before)
     if not table.categories()[0]:
-        _refuse_lookalikes(
-            table, states, np.r_[state, following, visited], np.r_[before, after, seen]
-        )
-    actions, action = actions_in(table, before, len(before))
-    pair = np.unique(state * (action.max() + 1) + action, return_inverse=True)[1]
-    names = "reward", *["discount"] * needs_discount, "terminated"
-    numbers = table.numbers([name for name in names if name in table.columns], before)
-    if "discount" in numbers:
-        refuse_interest_rates(table, numbers["discount"], before)
+        uses, rows = np.r_[state, following, visited], np.r_[before, after, seen]
+        _refuse_lookalikes(table, states, uses, rows)
+    actions, action = actions_in(table, before)
+    _, pair = pairs_in(state, action)
+    numbers = table.numbers(["reward", *["discount"] * needs_discount, "terminated"], before)
     numbers["probability"] = 1 / np.bincount(pair)[pair]
 
     def fault(step: int, text: str) -> InputError:
@@ -139,16 +129,13 @@ def _consecutive(table: Columns, wanted: Wanted, interval: Any, time_format: str
         if interval not in (None, "any") or time_format:
             raise InputError("interval and time_format need a column time.")
         order = np.argsort(visitor, kind="stable")
-        # Among states alone, an empty row is a missing state.
-        goes_on = (
-            np.diff(table.sheet.lines) == 1 if "id" in absent else np.diff(visitor[order]) == 0
-        )
-        gaps = _of_rows(
-            table,
-            np.r_[False, ~goes_on] & ("id" in absent),
-            "an empty row before it, which breaks the sequence",
-        )
-        return _Steps(order[:-1][goes_on], order[1:][goes_on], gaps)
+        if "id" in absent:  # Among states alone, an empty row is a missing state.
+            goes_on = np.diff(table.sheet.lines) == 1
+            what = "an empty row before it, which breaks the sequence"
+            notices = _of_rows(table, np.r_[False, ~goes_on], what)
+        else:
+            goes_on, notices = np.diff(visitor[order]) == 0, []
+        return _Steps(order[:-1][goes_on], order[1:][goes_on], notices)
     return _in_time(table, _clocks(table, time_format), visitor, interval)
 
 
@@ -164,10 +151,8 @@ def _in_time(table: Columns, clocks: list[Clock], visitor: np.ndarray, interval:
     goes_on = np.diff(visitor[orders[0]]) == 0
     before, after = orders[0][:-1][goes_on], orders[0][1:][goes_on]
     for i in np.flatnonzero(clocks[0].ticks[codes[before]] == clocks[0].ticks[codes[after]])[:1]:
-        shown = table.columns["time"].text(after[i])
-        raise table.fault(
-            after[i], f"{table.sheet.place(before[i])} has the same id and the time {shown}"
-        )
+        twin, shown = table.sheet.place(before[i]), table.columns["time"].text(after[i])
+        raise table.fault(after[i], f"{twin} has the same id and the time {shown}")
     if not len(before) or (isinstance(interval, str) and interval == "any"):
         return _Steps(before, after, [])
     readings, errors = [], []
@@ -192,10 +177,8 @@ def _one_interval_apart(table: Columns, clock: Clock, steps: _Steps, interval: A
     is_one = np.abs(counts - 1) <= same
     if is_one.all():
         return steps
-    first, are_whole = (
-        steps.after[is_one.argmin()],
-        np.abs(counts - counts.round()) <= same * counts,
-    )
+    first = steps.after[is_one.argmin()]
+    are_whole = np.abs(counts - counts.round()) <= same * counts
     if length is None and is_one.mean() > 0.5 and are_whole.all():
         usual = clock.describe(gaps.min())
         raise table.fault(

@@ -71,14 +71,11 @@ def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
     )
     if "" in titles:
         raise InputError(f"column {titles.index('') + 2} of the matrix has numbers, but no name.")
-    for kind, numbers in ("rows", row_state), ("columns", column_state):
-        if (uses := np.bincount(numbers)).max() > 1:
+    for kind, along in ("rows", row_state), ("columns", column_state):
+        if (uses := np.bincount(along)).max() > 1:
             raise InputError(f"the state {states[uses.argmax()]!r} has {uses.max()} {kind}.")
-    never_entered = [states[s] for s in np.setdiff1d(row_state, column_state)]
-    if never_entered:
-        listed = ", ".join(map(repr, never_entered[:_LISTED])) + ", …" * (
-            len(never_entered) > _LISTED
-        )
+    if never_entered := [repr(states[s]) for s in np.setdiff1d(row_state, column_state)]:
+        listed = ", ".join(never_entered[:_LISTED]) + ", …" * (len(never_entered) > _LISTED)
         notices.append(f"these states have a row but no column, so nothing enters them: {listed}.")
     row, column = np.nonzero((cells != 0) | (np.arange(len(titles)) == 0))
     on_diagonal, entries = row_state[row] == column_state[column], cells[row, column]
@@ -95,12 +92,9 @@ def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
     def fault(i: int, text: str) -> InputError:
         return table.fault(row[i], text)
 
-    probability = {
-        "rate" if values == "rates" else "probability": entries / (100 if in_percent else 1)
-    }
-    found = Transitions(
-        states, None, row_state[row], 0 * row, column_state[column], probability, fault, notices
-    )
+    numbers = {"rate" if values == "rates" else "probability": entries / (100 if in_percent else 1)}
+    steps = row_state[row], 0 * row, column_state[column]
+    found = Transitions(states, None, *steps, numbers, fault, notices)
     if values != "probabilities":
         return from_counts(found) if values == "counts" else found
     has_empty_row = not cells.any(1).all()
@@ -117,11 +111,8 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
             raise InputError(f"the matrix has {size + 1} rows of numbers, but {size} columns.")
         side = Column.of([re.sub(r"(?i)^to[\s:_]+", "from ", x) for x in names])
         return sheet._replace(titles=["", *names], columns=[side, *sheet.columns])
-    if (
-        not top[0]
-        and len(top) == size + 1
-        and not all(map(looks_like_a_number, filter(None, top + down_the_side)))
-    ):
+    has_words = not all(map(looks_like_a_number, filter(None, top + down_the_side)))
+    if not top[0] and len(top) == size + 1 and has_words:
         raise InputError(
             f"the names along the top, such as {top[1]!r}, are not those down the side, such as "
             f"{down_the_side[0]!r}. Make them the same, or remove one of the two."
@@ -129,11 +120,8 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
     is_corner = len(top) > 2 and top[1:] == down_the_side and len(set(top[1:])) == size
     if is_corner and values is None and not set(top) <= {"0", "1"}:
         return sheet  # The corner holds a number, and so do the names.
-    if (
-        len(top) - size not in (1, 2)
-        or sheet.is_frame
-        or not all(map(looks_like_a_number, filter(None, top[1:])))
-    ):
+    top_is_a_row = not sheet.is_frame and all(map(looks_like_a_number, filter(None, top[1:])))
+    if len(top) - size not in (1, 2) or not top_is_a_row:
         raise InputError(
             f"the matrix has {len(top)} columns, and {size} rows under its first. It must be "
             f"square, apart from any names along the top or down the side.{_NO_MATRIX}"
@@ -194,15 +182,10 @@ def _with_plain_names(sheet: Sheet) -> Sheet:
     """Without "From" and "To". A title that differs from a row's name only in case is that name."""
     side, titles = sheet.columns[0], sheet.titles[1:]
     names = side.texts()
-    if all(
-        without_direction(x, word) != x
-        for word, xs in (("to", names), ("from", titles))
-        for x in xs
-        if x
-    ):
+    if _all_start_with("to", names) and _all_start_with("from", titles):
         raise InputError(_FROM_ALONG_THE_TOP)
     if not set(names) & set(titles):
-        if all(without_direction(x, "from") != x for x in names if x):
+        if _all_start_with("from", names):
             names = [without_direction(x, "from") for x in names]
         titles = [without_direction(x, "to") for x in titles]
     spellings = collections.Counter(map(spelling_of, names))
@@ -213,11 +196,15 @@ def _with_plain_names(sheet: Sheet) -> Sheet:
     )
 
 
+def _all_start_with(word: str, names: list[str]) -> bool:
+    return all(without_direction(x, word) != x for x in names if x)
+
+
 def _cells_of(
     table: Columns, columns: list[tuple[str, Column]], row_names: set[str]
 ) -> tuple[np.ndarray, list[tuple[str, Column]], str | None, list[str]]:
     """A matrix's numbers, columns, decimal mark and notices. Remarks are left out."""
-    notices = []
+    notices = list(table.sheet.notices)
     while (
         len(columns) > 1
         and columns[-1][0] not in row_names
@@ -226,11 +213,10 @@ def _cells_of(
         notices.append(f"ignored the column {columns.pop()[0]!r}, which holds no numbers.")
     columns = [(title, with_zeros(column)) for title, column in columns]
     mark, empty = decimal_mark_of(column for _, column in columns), table.sheet.empty
-    each = (
-        values_in(f"in column {t!r}, the cell", x, mark, table.fault, empty, signed=True)
-        for t, x in columns
-    )
-    return np.stack(list(each), 1), columns, mark, notices
+    each = [
+        values_in(f"in column {t!r}, the cell", x, mark, table.fault, empty) for t, x in columns
+    ]
+    return np.stack(each, 1), columns, mark, notices
 
 
 def _is_in_percent(cells: np.ndarray) -> bool:

@@ -27,6 +27,11 @@ from jaxgamma.model.markov import MOST_SLACK
 from jaxgamma.model.validation import SUM_TOLERANCE
 from jaxgamma.text import counted
 
+_NEVER_NEGATIVE = "probability", "discount", "terminated", *TIMES, LEAK, DECLARED
+
+Fault = Callable[[int, str], InputError]
+"""Makes an error that names the place of a row or of a transition."""
+
 
 class Transitions(NamedTuple):
     """Each array has one element for each transition. The probabilities of a pair sum to 1."""
@@ -39,8 +44,7 @@ class Transitions(NamedTuple):
     next_state: np.ndarray
     numbers: dict[str, np.ndarray]
     """The probability or the rate and, where the sheet has them, the other columns of numbers."""
-    fault: Callable[[int, str], InputError]
-    """An error that names the place of a transition."""
+    fault: Fault
     notices: list[str]
     categories: tuple[tuple[str, ...], tuple[str, ...]] = (), ()
     """The states and the actions in their order, if the columns of a frame give one."""
@@ -73,7 +77,7 @@ class Columns:
 
     def notices(self) -> list[str]:
         ignored = ", ".join(repr(self.sheet.titles[i]) for i in self.unread if self.sheet.titles[i])
-        return [f"ignored the columns {ignored}."] if ignored else []
+        return [*self.sheet.notices, *([f"ignored the columns {ignored}."] if ignored else [])]
 
     def names(self, name: str, rows: Any = slice(None)) -> tuple[list[str], np.ndarray]:
         """The distinct names in a column, and each of those rows' position among them."""
@@ -95,19 +99,24 @@ class Columns:
         return of("state", "next_state"), of("action")
 
     def numbers(self, names: Iterable[str], rows: Any = None) -> dict[str, np.ndarray]:
-        """The values of those columns, in all rows or in some."""
-        columns = {
-            x: self.columns[x] if rows is None else self.columns[x].only(rows) for x in names
-        }
+        """The values of those of these columns that the sheet has, in all rows or in some."""
+        columns = {name: self.columns[name] for name in names if name in self.columns}
+        if rows is not None:
+            columns = {name: column.only(rows) for name, column in columns.items()}
         self.mark = decimal_mark_of(columns.values())
 
         def fault(row: int, text: str) -> InputError:
             return self.fault(row if rows is None else rows[row], text)
 
-        return {
-            x: values_in(x, column, self.mark, fault, self.sheet.empty)
-            for x, column in columns.items()
+        numbers = {
+            name: values_in(name, column, self.mark, fault, self.sheet.empty)
+            for name, column in columns.items()
         }
+        for row in np.flatnonzero(numbers.get("terminated", 0) > 1)[:1]:
+            raise fault(row, "terminated must be true, false or a probability")
+        if "discount" in numbers:
+            _refuse_interest_rates(columns["discount"], numbers["discount"], fault)
+        return numbers
 
 
 def decimal_mark_of(columns: Iterable[Column]) -> str | None:
@@ -119,14 +128,7 @@ def number_in(cell: str, mark: str | None) -> Number:
     return parse(cell, "." if type(cell) is Numeric else mark)
 
 
-def values_in(
-    name: str,
-    column: Column,
-    mark: str | None,
-    fault: Callable[[int, str], InputError],
-    empty: str,
-    signed: bool = False,
-) -> np.ndarray:
+def values_in(name: str, column: Column, mark: str | None, fault: Fault, empty: str) -> np.ndarray:
     def refuse(code: Any, text: str) -> InputError:
         cell = column.text(row := int(np.argmax(column.codes == code)))
         return fault(row, f"{name} {cell!r} {text}" if cell else f"{name} {empty}")
@@ -141,20 +143,15 @@ def values_in(
             )
         values, sign = np.zeros(len(column.distinct)), "".join(signs)
         for code, cell in enumerate(column.distinct):
+            if sign and sign in cell:
+                cell = re.sub(rf"\s*{re.escape(sign)}\s*", "", cell, count=1)
             try:
-                bare = (
-                    re.sub(rf"\s*{re.escape(sign)}\s*", "", cell, count=1)
-                    if sign and sign in cell
-                    else cell
-                )
-                values[code] = number_in(bare, mark).value
+                values[code] = number_in(cell, mark).value
             except InputError as error:
                 raise refuse(code, str(error)) from None
     for code in np.flatnonzero(~(values < np.inf))[:1]:
         raise refuse(code, "is not a number")
-    for code in np.flatnonzero(
-        (values < 0) & (name not in ("reward", "time", "rate") and not signed)
-    )[:1]:
+    for code in np.flatnonzero((values < 0) & (name in _NEVER_NEGATIVE))[:1]:
         raise refuse(code, "is negative")
     return values[column.codes]
 
@@ -172,20 +169,23 @@ def in_order_of_appearance(*parts: tuple[list[str], np.ndarray]) -> tuple[list[s
     return list(numbers), renumbered
 
 
-def actions_in(table: Columns, rows: Any, count: int) -> tuple[list[str] | None, np.ndarray]:
+def actions_in(table: Columns, rows: np.ndarray) -> tuple[list[str] | None, np.ndarray]:
     if "action" not in table.columns:
-        return None, np.zeros(count, int)
+        return None, np.zeros(len(rows), int)
     actions, (action,) = in_order_of_appearance(table.names("action", rows))
     return actions, action
 
 
+def pairs_in(state: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first transition of each pair of state and action, and the pair of each transition."""
+    pairs = state * (action.max() + 1) + action
+    return np.unique(pairs, return_index=True, return_inverse=True)[1:]
+
+
 def normalised(found: Transitions, slack: Callable[[int], float], hint: str = "") -> Transitions:
     """Forgive a sum that misses 1 only by the rounding of its digits, which `slack` gives."""
-    probability, pairs = (
-        found.numbers["probability"],
-        found.state * (found.action.max() + 1) + found.action,
-    )
-    _, first, pair = np.unique(pairs, return_index=True, return_inverse=True)
+    probability = found.numbers["probability"]
+    first, pair = pairs_in(found.state, found.action)
     total = np.bincount(pair, probability)
     miss = np.abs(total - 1) - SUM_TOLERANCE
     in_doubt = np.flatnonzero(((miss > 0) & (miss <= MOST_SLACK))[pair] & (probability % 1 > 0))
@@ -206,22 +206,11 @@ def normalised(found: Transitions, slack: Callable[[int], float], hint: str = ""
 
 def from_counts(found: Transitions) -> Transitions:
     """Its "probability" holds counts."""
-    counts, pairs = (
-        found.numbers["probability"],
-        found.state * (found.action.max() + 1) + found.action,
-    )
-    pair = np.unique(pairs, return_inverse=True)[1]
+    counts, (_, pair) = found.numbers["probability"], pairs_in(found.state, found.action)
     total = np.bincount(pair, counts)[pair]
     for row in np.flatnonzero(total == 0)[:1]:
         raise found.fault(row, "all its counts are 0. For a terminal state, leave its row out")
     return found._replace(numbers=found.numbers | {"probability": counts / total})
-
-
-def _values_of(table: Columns, values: str | None) -> str:
-    """What the column of probabilities holds. Unless the user says, its title does."""
-    return values or {"rate": "rates", "count": "counts"}.get(
-        key_of(table.titles["probability"]), "probabilities"
-    )
 
 
 def read_table(
@@ -241,10 +230,12 @@ def read_table(
     states, (state, following) = in_order_of_appearance(
         table.names("state"), table.names("next_state")
     )
-    actions, action = actions_in(table, slice(None), len(state))
+    actions, action = actions_in(table, np.arange(len(state)))
     steps = states, actions, state, action, following
     names = "probability", "reward", *["discount"] * needs_discount, *TIMES, LEAK
-    if (values := _values_of(table, values)) == "rates":
+    # Unless the user says what the column of probabilities holds, its title does.
+    values = values or {"rate": "rates", "count": "counts"}.get(key_of(table.titles["probability"]))
+    if values == "rates":
         for name in sorted(table.columns.keys() & {*names[1:], "discount", "terminated"})[:1]:
             raise InputError(
                 f"beside rates, the column {name} could belong to a jump or to a unit of time. "
@@ -255,28 +246,19 @@ def read_table(
         for row in np.flatnonzero((rates["rate"] < 0) & (state != following))[:1]:
             raise table.fault(row, f"rate {table.columns['rate'].text(row)!r} is negative")
         return Transitions(*steps, rates, table.fault, table.notices(), table.categories())
-    numbers = table.numbers(x for x in (*names, "terminated", DECLARED) if x in table.columns)
-    for row in np.flatnonzero(numbers.get("terminated", 0) > 1)[:1]:
-        raise table.fault(row, "terminated must be true, false or a probability")
-    for row in np.flatnonzero((numbers["probability"] > 1 + SUM_TOLERANCE) & (values != "counts"))[
-        :1
-    ]:
-        cell = table.columns["probability"].text(row)
-        raise table.fault(
-            row, f"probability {cell!r} is above 1. For counts or rates, give values="
-        )
-    if "discount" in numbers:
-        refuse_interest_rates(table, numbers["discount"], np.arange(len(state)))
+    numbers, cells = table.numbers([*names, "terminated", DECLARED]), table.columns["probability"]
+    is_too_large = (numbers["probability"] > 1 + SUM_TOLERANCE) & (values != "counts")
+    for row in np.flatnonzero(is_too_large)[:1]:
+        text = f"probability {cells.text(row)!r} is above 1. For counts or rates, give values="
+        raise table.fault(row, text)
     # Whoever picks one column as the reward knows that there are others.
     is_chosen = wanted.reward != "reward" and ("discount" in table.columns or not needs_discount)
-    notices = [] if is_chosen else table.notices()
+    notices = list(sheet.notices) if is_chosen else table.notices()
     found = Transitions(*steps, numbers, table.fault, notices, table.categories())
     if values == "counts":
         return from_counts(found)
     hint = "" if actions else ". If the model has several actions, the table needs a column action"
-    return normalised(
-        found, lambda row: number_in(table.columns["probability"].text(row), table.mark).slack, hint
-    )
+    return normalised(found, lambda row: number_in(cells.text(row), table.mark).slack, hint)
 
 
 def with_truth_as_numbers(column: Column) -> Column:
@@ -303,16 +285,15 @@ def _require_no_reward(table: Columns, wanted: Wanted) -> None:
         raise InputError(f"the header has no column {wanted.reward}.{hint if others else ''}")
 
 
-def refuse_interest_rates(table: Columns, discounts: np.ndarray, rows: np.ndarray) -> None:
+def _refuse_interest_rates(column: Column, discounts: np.ndarray, fault: Fault) -> None:
     """Refuse a discount of 50% or less that is written in per cent. It may be an interest rate."""
-    column = table.columns["discount"]
     if column.is_numeric:
         return
-    in_percent = np.array(["%" in cell for cell in column.distinct])[column.codes[rows]]
+    in_percent = np.array(["%" in cell for cell in column.distinct])[column.codes]
     all_zero = not discounts[in_percent].any()
-    for i in np.flatnonzero(in_percent & ((discounts > 0) & (discounts <= 0.5) | all_zero))[:1]:
-        row, share = rows[i], discounts[i]
-        raise table.fault(
+    for row in np.flatnonzero(in_percent & ((discounts > 0) & (discounts <= 0.5) | all_zero))[:1]:
+        share = discounts[row]
+        raise fault(
             row,
             f"discount {column.text(row)!r} could be the factor {share:g}, or a rate, whose factor "
             f"is 1/(1 + {share:g}) = {1 / (1 + share):.6g}. Write the factor as a plain number",

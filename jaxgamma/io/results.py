@@ -58,20 +58,17 @@ def to_frame(mdp: Any, solution: Any = None) -> Any:
         )
     if mdp.batch_shape:
         raise InputError(f"A frame holds one model, not a batch {mdp.batch_shape}. Index it.")
-    if solution is None:
-        return _with_categories(pandas, table_columns(mdp), mdp)
-    if isinstance(solution, Trajectory):
-        return _with_categories(pandas, _steps(solution, mdp), mdp)
+    if solution is None or isinstance(solution, Trajectory):
+        columns = table_columns(mdp) if solution is None else _steps(solution, mdp)
+        states, actions = labels(mdp.states, mdp.n_states), labels(mdp.actions, mdp.n_actions)
+        for name, names in ("state", states), ("action", actions), ("next_state", states):
+            # A table holds names, and a trajectory holds their numbers.
+            make = pandas.Categorical if solution is None else pandas.Categorical.from_codes
+            columns[name] = make(columns[name], names)
+        return pandas.DataFrame(columns)
     if is_solution(solution):
         return pandas.DataFrame(_by_state(mdp, in_order_of(mdp, solution, "solution")))
     return pandas.DataFrame(_by_field(mdp, solution))
-
-
-def _with_categories(pandas: Any, columns: dict[str, Any], mdp: MDP) -> Any:
-    states, actions = labels(mdp.states, mdp.n_states), labels(mdp.actions, mdp.n_actions)
-    kinds = {"state": states, "action": actions, "next_state": states}
-    named = {name: pandas.Categorical(columns[name], names) for name, names in kinds.items()}
-    return pandas.DataFrame(columns | named)
 
 
 def _steps(path: Trajectory, mdp: MDP | None) -> dict[str, Any]:
@@ -87,10 +84,8 @@ def _steps(path: Trajectory, mdp: MDP | None) -> dict[str, Any]:
     )
     columns: dict[str, Any] = dict(zip(("id", "time"), np.nonzero(running), strict=True))
     columns |= {name: x[running] for name, x in fields.items()}
-    step, is_cut = (
-        [columns[name] for name in ("state", "action", "next_state")],
-        columns["discount"] == 0,
-    )
+    step = [columns[name] for name in ("state", "action", "next_state")]
+    is_cut = columns["discount"] == 0
     if mdp is None:  # Only a step that was seen to stop can have ended the episode.
         kind = np.unique(step, axis=1, return_inverse=True)[1].ravel()
         ended = is_cut & np.isin(kind, kind[stopped])
@@ -104,9 +99,6 @@ def _steps(path: Trajectory, mdp: MDP | None) -> dict[str, Any]:
         # A restart gives the step into a terminal state the discount 0, which is not the model's.
         restarts = np.asarray(mdp.terminal)[step[2][is_cut]] & ~ended[is_cut]
         columns["discount"][is_cut] = np.where(restarts, discount, 0)
-        states, actions = labels(mdp.states, mdp.n_states), labels(mdp.actions, mdp.n_actions)
-        for name, names in ("state", states), ("action", actions), ("next_state", states):
-            columns[name] = np.array(names, object)[columns[name]]
     return columns | ({"terminated": ended} if ended.any() else {})
 
 

@@ -21,6 +21,7 @@ LEAK = "one_minus_jump_discount"
 
 DECLARED = "state_is_terminal"
 """The column that marks the rows of the states that were declared terminal."""
+_RARE_COLUMNS = "idoutcome", *TIMES, LEAK, DECLARED
 _OTHER_TITLES = {
     "state": ("from", "idstatefrom"),
     "next_state": ("to", "idstateto"),
@@ -100,9 +101,8 @@ class Column(NamedTuple):
     def texts(self) -> list[str]:
         if not self.is_numeric:
             return self.distinct
-        return list(
-            map(as_text if self.distinct.dtype.kind == "f" else Numeric, self.distinct.tolist())
-        )
+        convert = as_text if self.distinct.dtype.kind == "f" else Numeric
+        return list(map(convert, self.distinct.tolist()))
 
     def text(self, row: int) -> str:
         cell = self.distinct[self.codes[row]]
@@ -163,16 +163,7 @@ class Wanted(NamedTuple):
     """The columns that a kind of table has."""
 
     required: tuple[str, ...] = "state", "next_state", "probability"
-    optional: tuple[str, ...] = (
-        "action",
-        "reward",
-        "discount",
-        "terminated",
-        "idoutcome",
-        *TIMES,
-        LEAK,
-        DECLARED,
-    )
+    optional: tuple[str, ...] = "action", "reward", "discount", "terminated", *_RARE_COLUMNS
     columns: tuple[tuple[str, str], ...] = ()
     """Each of our titles that the user has mapped to one of the file's, or to "" for none."""
 
@@ -185,6 +176,10 @@ class Wanted(NamedTuple):
         return self._replace(columns=tuple((name, as_text(x)) for name, x in columns.items()))
 
     @property
+    def is_log(self) -> bool:
+        return self.required == LOG.required
+
+    @property
     def reward(self) -> str:
         """The title of the column to read as the reward."""
         return dict(self.columns).get("reward", "reward")
@@ -193,14 +188,12 @@ class Wanted(NamedTuple):
         """For each column that the header has, its positions. Case and spacing do not matter."""
         keys = [key_of(x) or x for x in header]
         given = {name: key_of(title) or title for name, title in self.columns}
+        taken = set(given.values())
         found: dict[str, list[int]] = {}
         for name in self.required + self.optional:
-            usual = (
-                x for x in (key_of(name), *_OTHER_TITLES.get(name, ())) if x not in given.values()
-            )
-            for title in (
-                x for x in ([given[name]] if name in given else usual) if x and x in keys
-            ):
+            usual = [x for x in (key_of(name), *_OTHER_TITLES.get(name, ())) if x not in taken]
+            titles = [given[name]] if name in given else usual
+            for title in (x for x in titles if x and x in keys):
                 found.setdefault(name, [i for i, key in enumerate(keys) if key == title])
         return found
 
@@ -238,17 +231,15 @@ def find_header(readings: Sequence[Rows], wanted: Wanted) -> Header:
     ]
     if complete := [x for x in rows if not wanted.missing(x[2])]:
         # A log needs so few titles that a line above its header may have them too.
-        is_log = wanted.required == LOG.required
-        return max(complete, key=lambda x: is_log and len(wanted.places(x[2])))[0]
+        return max(complete, key=lambda x: wanted.is_log and len(wanted.places(x[2])))[0]
     _, place, cells = max(
         rows, key=lambda x: (len(wanted.places(x[2])), sum(map(bool, x[2]))), default=(0, "", [])
     )
-    if wanted.required != LOG.required:
+    if not wanted.is_log:
         of_a_log = LOG._replace(columns=wanted.columns).places(cells).keys()
         known = len(of_a_log) + sum(key_of(x) in ("done", "truncated") for x in cells)
-        if "state" in of_a_log and (
-            of_a_log & {"time", "id"} or ("next_state" in of_a_log and known == len(cells))
-        ):
+        has_steps = "next_state" in of_a_log and known == len(cells)
+        if "state" in of_a_log and (of_a_log & {"time", "id"} or has_steps):
             question = about_done(cells, wanted)
             raise IsLog(f"{place}: this is a log. Read it with from_log. {question}".strip())
         for reading in readings:

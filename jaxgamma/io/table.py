@@ -12,7 +12,7 @@ import numpy as np
 from jaxgamma.errors import InputError
 from jaxgamma.io.archive import PathLike
 from jaxgamma.io.entries import Entries, Layout, require_shared_actions
-from jaxgamma.io.reader import Transitions
+from jaxgamma.io.reader import Transitions, pairs_in
 from jaxgamma.io.sheet import DECLARED, LEAK, TIMES, as_text, spelling_of
 from jaxgamma.model.arrays import as_array, require_count
 from jaxgamma.model.dynamics import require_rows
@@ -41,14 +41,10 @@ def in_order(found: Transitions, states: Any, actions: Any) -> Transitions:
 
     def renumbered(kind: str, names: list[str], given: Any, order: Any, *uses: np.ndarray) -> Any:
         if given is not None:
-            given = (
-                range(require_count(f"{kind}s", given))
-                if hasattr(given, "__index__") and not np.ndim(given)
-                else given
-            )
-            order = check_names(
-                f"{kind}s", given if isinstance(given, str) else map(as_text, given), None
-            )
+            if hasattr(given, "__index__") and not np.ndim(given):
+                given = range(require_count(f"{kind}s", given))
+            listed = given if isinstance(given, str) else map(as_text, given)
+            order = check_names(f"{kind}s", listed, None)
             for number in np.flatnonzero(~np.isin(names, order))[:1]:
                 text = f"the {kind} {names[number]!r} is not listed in {kind}s"
                 rows = np.flatnonzero(np.any([x == number for x in uses], 0))
@@ -70,23 +66,17 @@ def in_order(found: Transitions, states: Any, actions: Any) -> Transitions:
     return found if states is None else found._replace(categories=(tuple(found.states), known[1]))
 
 
-def _rowless(found: Transitions) -> np.ndarray:
-    """The states that no transition leaves, which are terminal."""
-    return np.flatnonzero(np.bincount(found.state, minlength=len(found.states)) == 0)
-
-
-def model_of(found: Transitions, source: PathLike, discount: Any = None) -> MDP:
-    """`source` names the table in notices."""
+def model_of(found: Transitions, source: PathLike, discount: Any, usual_discount: Any) -> MDP:
+    """`source` names the table in notices. `usual_discount` is for rewards with no discount."""
     states, actions, state, action, next_state, numbers, fault, notices, _ = found
-    ends, pairs = _rowless(found), (len(states), len(actions or [0]))
-    terminal = np.isin(
-        np.arange(len(states)), np.r_[ends, state[numbers.get(DECLARED, 0 * state) > 0]]
-    )
-    keywords = {
-        "states": states,
-        "actions": actions,
-        "terminal": terminal if terminal.any() else None,
-    }
+    pairs = len(states), len(actions or [0])
+    is_sparse = len(states) ** 2 * pairs[1] > _DENSE_ENTRIES
+    terminal = np.bincount(state, minlength=len(states)) == 0
+    ends = np.flatnonzero(terminal)  # No transition leaves these states.
+    if DECLARED in numbers:
+        terminal[state[numbers[DECLARED] > 0]] = True
+    keywords: dict[str, Any] = {"states": states, "actions": actions}
+    keywords["terminal"] = terminal if terminal.any() else None
     if actions and not numbers.keys() & {"reward", "rate"}:
         notices = [*notices, "the table has no column reward, so every reward is 0."]
     for notice in [*notices, *_lookalikes(found, ends)]:
@@ -97,26 +87,24 @@ def model_of(found: Transitions, source: PathLike, discount: Any = None) -> MDP:
     if "rate" in numbers:
         available = np.zeros(pairs, bool)
         available[state, action] = True
-        entries = Entries(state, action, next_state, numbers["rate"])
-        rates = Layout(entries, *pairs, sparse=pairs[0] ** 2 * pairs[1] > _DENSE_ENTRIES)
+        rates = Layout(Entries(state, action, next_state, numbers["rate"]), *pairs, is_sparse)
         mdp = from_rates(rates.transition(), available=available, **keywords)
         return mdp if discount is None else mdp.replace(discount=discount)
     if discount is None and "discount" not in numbers:
-        if "reward" in numbers:
+        discount = usual_discount if "reward" in numbers else 1.0
+        if discount is None:
             raise InputError(
                 "the table has no discount column. Add one, or give a discount (--discount)."
             )
-        discount = 1.0
     if discount is not None:
         as_array("discount", discount)
     # A state with no rows returns to itself under the first action.
     rows = state, action, next_state, (probability := numbers["probability"])
-    entries = Entries(
-        *map(np.concatenate, zip(rows, (ends, 0 * ends, ends, np.ones(len(ends))), strict=True))
-    )
-    _, first, pair = np.unique(state * pairs[1] + action, return_index=True, return_inverse=True)
+    returns = ends, 0 * ends, ends, np.ones(len(ends))
+    entries = Entries(*map(np.append, rows, returns))
+    first, pair = pairs_in(state, action)
     require_shared_actions(*pairs, len(first) + len(ends))
-    layout = Layout(entries, *pairs, sparse=len(states) ** 2 * pairs[1] > _DENSE_ENTRIES)
+    layout = Layout(entries, *pairs, is_sparse)
 
     def by_pair(values: Any, absent: float, at_ends: float) -> np.ndarray:
         table = np.full(pairs, absent)

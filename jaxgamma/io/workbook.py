@@ -25,6 +25,7 @@ from jaxgamma.io.sheet import (
 )
 
 _MAX_BYTES, _MOST_ROWS = 2**27, 2**20
+_EMPTY = "is empty, or is a formula that no spreadsheet has yet computed"
 
 FilledCells = dict[int, str]
 """The text of the filled cells, by the number of their column."""
@@ -60,19 +61,14 @@ def read_workbook(path: PathLike, wanted: Wanted, sheet: str | int | None) -> Sh
         columns, top = _top_of(rows)
         header = find_header([[(f"row {n}", cells) for n, cells in top.items()]], wanted)
         start = list(top)[header.row]
-        kept = [
-            c
-            for c, title in zip(columns, top[start], strict=True)
-            if title or header.side is not None
-        ]
+        kept = [c for c in columns if c in rows[start] or header.side is not None]
         below = {n: row for n, row in rows.items() if n > start}
         titles = [rows[start].get(c, "") for c in kept]
         body = [Column.of([row.get(c, "") for row in below.values()]) for c in kept]
         cells = collect(header, titles, body, list(below), f"sheet {page.title!r}, row", start)
-        cells = cells.tidied()
+        return cells.tidied()._replace(empty=_EMPTY)
     except InputError as error:
         raise InputError(f"sheet {page.title!r}, {error}") from error
-    return cells._replace(empty="is empty, or is a formula that no spreadsheet has yet computed")
 
 
 def _top_of(rows: dict[int, FilledCells]) -> tuple[list[int], dict[int, list[str]]]:
