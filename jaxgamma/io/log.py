@@ -72,10 +72,12 @@ def read_log(
 
 def _last_steps(table: Columns, is_known: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """The rows that act and end an episode, though no next state is logged. They stay in place."""
-    given = [name for name in ("action", "reward") if name in table.columns]
-    if "terminated" not in table.columns or not given:
+    if "terminated" not in table.columns:
         return steps[:0]
-    is_last = is_known & ~_is_missing(table.columns[given[0]], table.sheet)
+    if given := [name for name in ("action", "reward") if name in table.columns]:
+        is_last = is_known & ~_is_missing(table.columns[given[0]], table.sheet)
+    else:  # A state that no step leaves is terminal, and needs no step of its own.
+        is_last = np.isin(table.columns["state"].codes, table.columns["state"].codes[steps])
     is_last[steps] = False
     rows = np.flatnonzero(is_last)
     return rows[table.numbers(["terminated"], rows)["terminated"] == 1]
@@ -161,7 +163,7 @@ def _in_time(table: Columns, clocks: list[Clock], visitor: np.ndarray, interval:
             readings.append(_one_interval_apart(table, clock, _Steps(before, after, []), interval))
         except InputError as error:
             errors.append(error)
-    if not readings or (errors and interval is None and len(clocks) < 3):
+    if not readings or (errors and interval is None):
         raise errors[0]
     if any(not np.array_equal(x.before, readings[0].before) for x in readings):
         raise doubt

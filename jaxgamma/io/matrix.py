@@ -23,6 +23,7 @@ from jaxgamma.io.sheet import (
     Date,
     Sheet,
     Wanted,
+    are_numbers,
     looks_like_a_number,
     spelling_of,
     unguard,
@@ -45,7 +46,7 @@ def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
     """A row for each state, and a column for each next state. An empty cell or a dash is 0."""
     filled = ~np.all([x.holds("") for x in sheet.columns[1:]], 0)
     sheet = sheet.only(filled)  # A row with a name alone is a note, or a state that has no row.
-    if re.fullmatch(r"(?i)to\W+from", sheet.titles[0]):
+    if re.fullmatch(r"(?i)to[\W_]+from", sheet.titles[0]):
         raise InputError(_FROM_ALONG_THE_TOP)
     sheet = _with_plain_names(_with_names(sheet, values) if sheet.is_bare else sheet)
     table = Columns(sheet._replace(titles=["state"]), Wanted(("state",), ()))
@@ -107,12 +108,11 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
     down_the_side = [sheet.columns[0].text(row) for row in range(size)]
     if size == len(top):
         names = [top[0].removeprefix("# "), *top[1:]]  # As NumPy writes a header.
-        if all(map(looks_like_a_number, names)) and not all(map(str.isdigit, names)):
+        if are_numbers(names) and not all(map(str.isdigit, names)):
             raise InputError(f"the matrix has {size + 1} rows of numbers, but {size} columns.")
         side = Column.of([re.sub(r"(?i)^to[\s:_]+", "from ", x) for x in names])
         return sheet._replace(titles=["", *names], columns=[side, *sheet.columns])
-    has_words = not all(map(looks_like_a_number, filter(None, top + down_the_side)))
-    if not top[0] and len(top) == size + 1 and has_words:
+    if not top[0] and len(top) == size + 1 and not are_numbers(top + down_the_side):
         raise InputError(
             f"the names along the top, such as {top[1]!r}, are not those down the side, such as "
             f"{down_the_side[0]!r}. Make them the same, or remove one of the two."
@@ -120,8 +120,7 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
     is_corner = len(top) > 2 and top[1:] == down_the_side and len(set(top[1:])) == size
     if is_corner and values is None and not set(top) <= {"0", "1"}:
         return sheet  # The corner holds a number, and so do the names.
-    top_is_a_row = not sheet.is_frame and all(map(looks_like_a_number, filter(None, top[1:])))
-    if len(top) - size not in (1, 2) or not top_is_a_row:
+    if len(top) - size not in (1, 2) or sheet.is_frame or not are_numbers(top[1:]):
         raise InputError(
             f"the matrix has {len(top)} columns, and {size} rows under its first. It must be "
             f"square, apart from any names along the top or down the side.{_NO_MATRIX}"
@@ -143,36 +142,31 @@ def _without_totals(
     """The rows and the columns to keep. Totals come first or last, and are known by their sums.
 
     A state's numbers may add up by chance. So totals have no namesake on the other axis, unless
-    that holds totals too.
+    that holds totals too. The cell where two totals meet may be empty.
     """
     are_shares = values in (None, "probabilities")
 
-    def is_total(x: np.ndarray, i: int) -> bool:
-        others = x.sum(0) - x[i]
+    def is_total(x: np.ndarray, i: int, corner: int | None) -> bool:
         slack = MOST_SLACK * np.abs(x[i]) if (x % 1).any() else 0
-        return len(x) > 2 and bool((np.abs(others - x[i]) <= slack + 1e-9).all()) and x[i].any()
+        fits = np.abs(x.sum(0) - 2 * x[i]) <= slack + 1e-9
+        if corner is not None:
+            fits[corner] |= x[i, corner] == 0
+        is_long = len(x) > 2 or (corner is not None and x.shape[1] > 2)
+        return is_long and bool(fits.all()) and x[i].any()
 
     def is_whole(x: np.ndarray) -> bool:
         return any((np.abs(x / whole - 1) <= MOST_SLACK).all() for whole in (1, 100))
 
-    for row, column in (
-        (-1, -1),
-        (0, 0),
-        (-1, 0),
-        (0, -1),
-        (None, -1),
-        (None, 0),
-        (-1, None),
-        (0, None),
-    ):
+    both = (-1, -1), (0, 0), (-1, 0), (0, -1)
+    for row, column in *both, (None, -1), (None, 0), (-1, None), (0, None):
         rows, kept = np.ones(len(names), bool), np.ones(len(titles), bool)
         if row is not None:
-            rows[row] = not is_total(cells, row) or (column is None and names[row] in titles)
+            is_state = column is None and names[row] in titles
+            rows[row] = is_state or not is_total(cells, row, column)
         if column is not None:
-            is_state = (row is None and titles[column] in names) or (
-                are_shares and not is_whole(cells[rows, column])
-            )
-            kept[column] = is_state or not is_total(cells.T, column)
+            is_state = row is None and titles[column] in names
+            is_state |= are_shares and not is_whole(cells[rows, column])
+            kept[column] = is_state or not is_total(cells.T, column, row)
         if (row is None or not rows.all()) and (column is None or not kept.all()):
             return rows, kept
     return np.ones(len(names), bool), np.ones(len(titles), bool)

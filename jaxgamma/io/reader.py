@@ -13,6 +13,7 @@ from jaxgamma.io.sheet import (
     DECLARED,
     LEAK,
     TIMES,
+    ZEROS,
     Column,
     Date,
     Numeric,
@@ -303,6 +304,4 @@ def _refuse_interest_rates(column: Column, discounts: np.ndarray, fault: Fault) 
 def with_zeros(column: Column) -> Column:
     if column.is_numeric:
         return column._replace(distinct=np.where(np.isnan(column.distinct), 0, column.distinct))
-    return column._replace(
-        distinct=["0" if x in ("", "-", "–", "—") else x for x in column.distinct]
-    )
+    return column._replace(distinct=["0" if x in ZEROS else x for x in column.distinct])

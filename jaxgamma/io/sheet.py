@@ -21,6 +21,8 @@ LEAK = "one_minus_jump_discount"
 
 DECLARED = "state_is_terminal"
 """The column that marks the rows of the states that were declared terminal."""
+ZEROS = "", "-", "–", "—"
+"""The cells of a matrix that count as 0."""
 _RARE_COLUMNS = "idoutcome", *TIMES, LEAK, DECLARED
 _OTHER_TITLES = {
     "state": ("from", "idstatefrom"),
@@ -254,15 +256,17 @@ def find_header(readings: Sequence[Rows], wanted: Wanted) -> Header:
 
 
 def _require_a_header(rows: Rows) -> None:
-    """The first two rows of a table with no header have their numbers and names in like places."""
-    kinds = [list(map(looks_like_a_number, cells)) for _, cells in rows[:2]]
-    if len(kinds) == 2 and kinds[0] == kinds[1] and kinds[0][-1] and not all(kinds[0][1:]):
+    """The first two rows of a table with no header have their numbers and names in like places.
+
+    So may two lines of a title, but they are not as wide as the last row.
+    """
+    if len(rows) < 2 or not all(top := rows[0][1]) or len(top) != len(rows[-1][1]):
+        return
+    first, second = ([are_numbers([x]) for x in row] for _, row in rows[:2])
+    if first == second and first[-1] and not all(first[1:]):
         titles = ["state", "action", "next_state", "probability", "reward", "discount"]
-        titles = titles[: len(kinds[0])] if len(kinds[0]) > 3 else titles[:1] + titles[2:4]
-        if all(rows[0][1]):
-            raise InputError(
-                f"{rows[0][0]}: the header is missing. Add titles such as {','.join(titles)}."
-            )
+        listed = ",".join(titles[: len(top)] if len(top) > 3 else titles[:1] + titles[2:4])
+        raise InputError(f"{rows[0][0]}: the header is missing. Add titles such as {listed}.")
 
 
 def about_done(titles: Sequence[str], wanted: Wanted) -> str:
@@ -300,6 +304,11 @@ def looks_like_a_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
+def are_numbers(cells: Sequence[str]) -> bool:
+    """Whether the cells could be the entries of a matrix."""
+    return all(x in ZEROS or looks_like_a_number(x) for x in cells)
+
+
 def without_direction(name: str, word: str = "from|to") -> str:
     """ "From A" and "To A" are both A."""
     return re.sub(rf"(?i)^({word})[\s:_]+", "", name) if type(name) is str else name
@@ -310,10 +319,10 @@ def _find_bare_matrix(rows: list[list[str]]) -> Header | None:
     filled = [(row, cells) for row, cells in enumerate(rows) if sum(map(bool, cells)) > 1]
     for (row, cells), (_, below) in itertools.pairwise(filled):
         side = min(next(i for i, x in enumerate(line) if x) for line in (cells, below))
-        numbers = [x for x in below[side + 1 :] if x not in ("", "-")]
-        if len(cells) == len(below) and all(map(looks_like_a_number, numbers)) and numbers:
-            has_side = not looks_like_a_number(below[side] or "0")
-            if not has_side or all(map(looks_like_a_number, filter(None, cells[side + 1 :]))):
+        numbers = [x for x in below[side + 1 :] if x not in ZEROS]
+        if len(cells) == len(below) and numbers and are_numbers(numbers):
+            has_side = not are_numbers([below[side]])
+            if not has_side or are_numbers(cells[side + 1 :]):
                 return Header(0, row, side, is_bare=True)
     return None
 
@@ -327,10 +336,10 @@ def _find_matrix(rows: list[list[str]]) -> Header | None:
         lacks_corner = any(below[0][len(cells) :]) and len(below[0]) == len(cells) + 1
         cells = [""] * lacks_corner + cells
         for side in range(min(len(cells), _MOST_MARGIN)):
-            if all(map(looks_like_a_number, filter(None, cells[side:]))) and cells[side]:
+            if looks_like_a_number(cells[side]) and are_numbers(cells[side:]):
                 continue  # Only the shape can say whether these are names.
             names = {spelling_of(without_direction(x)) for x in cells[side + 1 :] if x}
-            first = [x for x in below[0][side + 1 :] if x not in ("", "-")]
+            first = [x for x in below[0][side + 1 :] if x not in ZEROS]
             has_numbers = 2 * sum(any(map(str.isdigit, x)) for x in first) > len(first)
             down_the_side = {spelling_of(without_direction(x[side])) for x in below if x[side:]}
             if len(names) > 1 and has_numbers and names & down_the_side:

@@ -1,48 +1,34 @@
 """The times of a log: their order, and the gaps between them. One format must fit all of them."""
 
 import datetime
-import itertools
 import re
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxgamma.errors import InputError
+from jaxgamma.io.reader import Fault
 
 _SECONDS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 _MONTHS = {"year": 12, "quarter": 3, "month": 1}
 OFFER = 'Say how they are written, as in time_format="%d/%m/%Y" (--time-format).'
 
 # The formats that pandas does not guess.
-_DAYS = [
-    *(
-        mark.join(x)
-        for mark in "/.-"
-        for x in (("%m", "%d", "%y"), ("%d", "%m", "%y"), ("%y", "%m", "%d"))
-    ),
-    *(
-        mark.join(x)
-        for mark in "/.-"
-        for x in (("%m", "%d", "%Y"), ("%d", "%m", "%Y"), ("%Y", "%m", "%d"))
-    ),
-    *(
-        "%d %b %y",
-        "%d-%b-%y",
-        "%d %b %Y",
-        "%d %B %Y",
-        "%b %d, %Y",
-        "%B %d, %Y",
-        "%b %d %Y",
-        "%B %d %Y",
-    ),
-]
-_HOURS = "", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", ", %I:%M %p"
-_FORMATS = [
-    *map("".join, itertools.product(_DAYS, _HOURS)),
-    *("%Y/%m", "%m/%Y", "%m-%Y", "%m.%Y", "%b %Y", "%B %Y", "%b-%Y", "%b-%y", "%Y %b", "%Y %B"),
-]
+_ORDERS = "%m/%d/%y", "%d/%m/%y", "%y/%m/%d", "%m/%d/%Y", "%d/%m/%Y", "%Y/%m/%d"
+_DAYS = [order.replace("/", mark) for order in _ORDERS for mark in "/.-"]
+_DAYS += ["%d %b %y", "%d-%b-%y", "%d %b %Y", "%d %B %Y"]
+_DAYS += ["%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"]
+_HOURS = "", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M%p", " %I:%M:%S %p", ", %I:%M %p"
+_FORMATS = [day + hour for day in _DAYS for hour in _HOURS]
+_FORMATS += ["%Y/%m", "%m/%Y", "%m-%Y", "%m.%Y"]
+_FORMATS += ["%b %Y", "%B %Y", "%b-%Y", "%b-%y", "%Y %b", "%Y %B"]
+# Nobody writes the year, the day and then the month. The name of a zone is no offset. And pandas
+# may take "am" for fixed text, which would put 12:30 am after 1:30 am.
+_BAD_GUESS = re.compile("^[^md]*%Y.*%d.*%m|%[zZ]|%H.*(%p|[aApP][mM])")
+# A time is never a fraction, so a slash makes it a date.
+_SIGN_OF_A_DATE = re.compile(r"(?m)/|\d[-.] ?\d\d?[-.]|\d:|[A-Za-z]{2}|\d-?[QW]|Q\d|^\d+-\d")
+_INTERVAL = re.compile(r"(\d+\.?\d*(?:e[-+]?\d+)?)? *([a-z]*?)s?")
 _OFFSET = re.compile(
     r"(.*:\d\d(?:\.\d+)?(?: ?[AP]M)?) ?(?=[ZUG+-])(?:Z|UTC|GMT)?(?:([+-]\d\d?):?(\d\d)?)?"
 )
@@ -68,9 +54,7 @@ class Clock(NamedTuple):
             interval = interval.astype("m8[us]").item()
         if isinstance(interval, datetime.timedelta):
             interval = f"{interval.total_seconds():f} seconds"
-        found = re.fullmatch(
-            r"(\d+\.?\d*(?:e[-+]?\d+)?)? *([a-z]*?)s?", str(interval).strip().lower()
-        )
+        found = _INTERVAL.fullmatch(str(interval).strip().lower())
         count, unit = (float(found[1] or bool(found[2])), found[2]) if found else (0, "")
         if count and unit in _MONTHS and self.is_calendar and self.months is None:
             raise InputError("an interval in months needs dates on the same day of each month.")
@@ -98,107 +82,83 @@ def are_dates(texts: list[str]) -> bool:
     def all_are(pattern: str) -> bool:
         return all(re.fullmatch(pattern, x) for x in texts)
 
-    if (
-        all_are(f"{_YEAR}{_MONTH}{_DAY}")
-        or all_are(_YEAR + _MONTH)
-        or all_are(rf"(0?[1-9]|1[0-2])\.{_YEAR}")
-    ):
+    if any(map(all_are, (_YEAR + _MONTH + _DAY, _YEAR + _MONTH, rf"(0?[1-9]|1[0-2])\.{_YEAR}"))):
         return True
+    # A spreadsheet drops the first zero of 01022024 and of 012024.
+    day_and_month, years = f"({_DAY}{_MONTH}|{_MONTH}{_DAY}|[1-9]{_DAY})", {x[-2:] for x in texts}
     if (
-        all_are(f"({_DAY}{_MONTH}|{_MONTH}{_DAY}){_YEAR}")
-        or (all_are(_MONTH + _YEAR) and len({x[2:] for x in texts}) > 1)
-        or (all_are(rf"{_DAY}\.\d\d") and min(texts) < "1" and len({x[3:] for x in texts}) > 1)
-        or (
-            all_are(rf"{_YEAR}\.([1-9]|1[0-2])")
-            and {"10"} < {x[5:] for x in texts}
-            and min(map(len, texts)) == 6
-        )
+        all_are(day_and_month + _YEAR)
+        or (all_are(rf"(?=.{{6}}$){day_and_month}\d\d") and min(texts) < "1")
+        or (all_are(f"({_MONTH}|[1-9]){_YEAR}") and len(years) > 1)
+        or (all_are(rf"{_DAY}\.\d\d") and min(texts) < "1" and len(years) > 1)
+        or (all_are(rf"{_YEAR}\.([1-9]|1[0-2])") and "10" in years and min(map(len, texts)) == 6)
     ):
-        raise InputError(
-            f"times such as {texts[0]} could be numbers or dates, in another order. {OFFER}"
-        )
-    # A time is never a fraction, so a slash makes it a date.
-    return bool(
-        re.search(r"(?m)/|\d[-.] ?\d\d?[-.]|\d:|[A-Za-z]{2}|\d-?[QW]|Q\d|^\d+-\d", "\n".join(texts))
-    )
+        doubt = f"times such as {texts[0]} could be numbers or dates, in another order."
+        raise InputError(f"{doubt} {OFFER}")
+    return bool(_SIGN_OF_A_DATE.search("\n".join(texts)))
 
 
-def read_dates(
-    texts: list[str], time_format: str | None, fault: Callable[[int, str], InputError]
-) -> list[Clock]:
+def read_dates(texts: list[str], time_format: str | None, fault: Fault) -> list[Clock]:
     """A clock for each format that fits all the texts."""
-    import pandas as pd
-
-    def parsed(texts: list[str], pattern: str) -> np.ndarray:
-        try:
-            return (
-                pd.to_datetime(texts, format=pattern, utc=True, errors="coerce")
-                .tz_localize(None)
-                .to_numpy()
-            )
-        except (ValueError, re.error) as error:
-            raise InputError(
-                f"time_format is {pattern!r}, which is no format of strptime."
-            ) from error
-
-    is_whole = time_format is not None and "%z" in time_format.lower()
-    plain, offsets = (texts, 0) if is_whole else _without_offsets(texts)
+    has_offset = time_format is not None and "%z" in time_format.lower()
+    plain, offsets = (texts, 0) if has_offset else _without_offsets(texts)
+    if time_format in ("%d%m%Y", "%m%d%Y", "%d%m%y", "%m%d%y", "%m%Y", "%m%y"):
+        # Without its first zero, 01122024 would be read as the eleventh day of February.
+        plain = [x.zfill(len(time_format) + 2 * ("Y" in time_format)) for x in plain]
     plain = plain if time_format else _as_months(plain)
     patterns = [time_format] if time_format else _formats_for(plain[0])
-    patterns = [x for x in patterns if time_format or not np.isnat(parsed(plain[:1], x)[0])]
-    readings = {pattern: parsed(plain, pattern) for pattern in patterns}
+    readings = {pattern: _parsed(plain, pattern) for pattern in patterns}
     fitting = {pattern: x for pattern, x in readings.items() if not np.isnat(x).any()}
     if not fitting:
         code = max((int(np.isnat(x).argmax()) for x in readings.values()), default=0)
-        wrong = (
-            "is not written like the times before it"
-            if code
-            else "is neither a plain number nor a date with its year and no name of a zone"
-        )
-        wrong = (
-            f"does not fit the format {time_format}" if time_format else f"{wrong}. {OFFER[:-1]}"
-        )
-        raise fault(code, f"time {texts[code]!r} {wrong}")
-    if (
-        any("%y" in pattern and np.ptp(x) > _HALF_A_CENTURY for pattern, x in fitting.items())
-        and not time_format
-    ):
-        raise InputError(
-            f"with years of two digits, the century of these times is in doubt. {OFFER}"
-        )
+        if time_format:
+            raise fault(code, f"time {texts[code]!r} does not fit the format {time_format}")
+        wrong = "is neither a plain number nor a date with its year and no name of a zone"
+        wrong = "is not written like the times before it" if code else wrong
+        raise fault(code, f"time {texts[code]!r} {wrong}. {OFFER[:-1]}")
+    spans = [np.ptp(x) for pattern, x in fitting.items() if "%y" in pattern and not time_format]
+    if any(span > _HALF_A_CENTURY for span in spans):
+        doubt = "with years of two digits, the century of these times is in doubt."
+        raise InputError(f"{doubt} {OFFER}")
     distinct = {x.astype("M8[us]").tobytes(): x for x in fitting.values()}
     return [_clock(x, offsets) for x in distinct.values()]
 
 
+def _parsed(texts: list[str], pattern: str) -> np.ndarray:
+    """In UTC. A text that does not fit gives NaT."""
+    import pandas as pd
+
+    try:
+        dates = pd.to_datetime(texts, format=pattern, utc=True, errors="coerce")
+    except (ValueError, re.error) as error:
+        raise InputError(f"time_format is {pattern!r}, which is no format of strptime.") from error
+    return dates.tz_localize(None).to_numpy()
+
+
 def _formats_for(text: str) -> list[str]:
+    """The formats that may fit a column that starts with this text."""
     from pandas.tseries.api import guess_datetime_format
 
     if text.isdigit():
         return ["%Y%m%d" if len(text) == 8 else "%Y%m"]
+    if re.match(r"\d{4}-\d\d(-\d\d([T ][\d:.]+)?)?$", text):
+        return ["ISO8601"]
     with warnings.catch_warnings(action="ignore"):
         guesses = [guess_datetime_format(text, dayfirst) or "" for dayfirst in (False, True)]
-    # Nobody writes the year, the day and then the month. The name of a zone is no offset.
-    guesses = [x for x in guesses if "%Y" in x and not re.search("^[^md]*%Y.*%d.*%m|%[zZ]", x)]
-    is_iso = re.match(r"\d{4}-\d\d(-\d\d([T ][\d:.]+)?)?$", text)
-    return ["ISO8601"] if is_iso else list(dict.fromkeys([*guesses, *_FORMATS]))
+    guesses = [x for x in guesses if "%Y" in x and not _BAD_GUESS.search(x)]
+    return [x for x in dict.fromkeys(guesses + _FORMATS) if not np.isnat(_parsed([text], x)[0])]
 
 
 def _as_months(texts: list[str]) -> list[str]:
     """Quarters, and seasons such as 2021/22, by their first month."""
-    if all(map(_QUARTER.fullmatch, texts)):
-        return [
-            _QUARTER.sub(lambda x: f"{x[1] or x[4]}-{3 * int(x[2] or x[3]) - 2:02}", t)
-            for t in texts
-        ]
+    if len(quarters := [x for x in map(_QUARTER.fullmatch, texts) if x]) == len(texts):
+        return [f"{x[1] or x[4]}-{3 * int(x[2] or x[3]) - 2:02}" for x in quarters]
     are_seasons = all(
         re.fullmatch(r"\d{4}[-/](\d\d){1,2}", x) and (int(x[:4]) + 1 - int(x[5:])) % 100 == 0
         for x in texts
     )
-    return (
-        [f"{x[:4]}-01" for x in texts]
-        if are_seasons and any(int(x[5:]) > 12 for x in texts)
-        else texts
-    )
+    are_no_months = are_seasons and any(int(x[5:]) > 12 for x in texts)
+    return [f"{x[:4]}-01" for x in texts] if are_no_months else texts
 
 
 def _without_offsets(texts: list[str]) -> tuple[list[str], Any]:

@@ -33,21 +33,19 @@ def as_advised(call, source, choice=0, **options):
 
 
 FORMATS = (
-    *(
-        "%Y-%m-%d %H:%M",
-        "%a %d/%m/%Y %H:%M",
-        "%H:%M %d.%m.%Y",
-        "%d/%m/%YT%H:%M",
-        "%d. %m. %Y %H:%M",
-    ),
-    *(
-        "%m/%d/%y %I:%M %p",
-        "%d %b %Y %H:%M",
-        "%b %d, %Y %I:%M %p",
-        "%d.%m.%y %H:%M",
-        "%Y/%m/%d %H:%M",
-    ),
-    *("%Y-%m-%dT%H:%M%z", "%Y-%m-%d %H:%M UTC%z", "%d/%m/%Y %H:%M:%S %z"),
+    "%Y-%m-%d %H:%M",
+    "%a %d/%m/%Y %H:%M",
+    "%H:%M %d.%m.%Y",
+    "%d/%m/%YT%H:%M",
+    "%d. %m. %Y %H:%M",
+    "%m/%d/%y %I:%M %p",
+    "%d %b %Y %H:%M",
+    "%b %d, %Y %I:%M %p",
+    "%d.%m.%y %H:%M",
+    "%Y/%m/%d %H:%M",
+    "%Y-%m-%dT%H:%M%z",
+    "%Y-%m-%d %H:%M UTC%z",
+    "%d/%m/%Y %H:%M:%S %z",
 )
 
 
@@ -57,19 +55,13 @@ def test_one_log_in_any_format_zone_and_order_gives_one_chain_or_a_refusal(saved
     rng, count = np.random.default_rng(seed), [8, 60, 400][seed]
     states = rng.permutation(np.arange(count) % 3)
     hours = np.cumsum(rng.integers(1, 40, count))
-    times = [
-        datetime.datetime(2023, 12, 3, tzinfo=datetime.UTC) + datetime.timedelta(hours=int(x))
-        for x in hours
-    ]
+    start = datetime.datetime(2023, 12, 3, tzinfo=datetime.UTC)
+    times = [start + datetime.timedelta(hours=int(x)) for x in hours]
     if "%z" in pattern:
-        zones = (
-            datetime.timezone(datetime.timedelta(minutes=30 * int(x)))
-            for x in rng.integers(-20, 20, count)
-        )
-        times = list(map(datetime.datetime.astimezone, times, zones))
-    path = saved(
-        "time,state", *(f'"{times[i]:{pattern}}",{states[i]}' for i in rng.permutation(count))
-    )
+        offsets = (datetime.timedelta(minutes=30 * int(x)) for x in rng.integers(-20, 20, count))
+        times = [t.astimezone(datetime.timezone(x)) for t, x in zip(times, offsets, strict=True)]
+    rows = (f'"{times[i]:{pattern}}",{states[i]}' for i in rng.permutation(count))
+    path = saved("time,state", *rows)
     counts = np.zeros((3, 3))
     np.add.at(counts, (states[:-1], states[1:]), 1)
     try:
@@ -86,17 +78,15 @@ def test_one_log_in_any_format_zone_and_order_gives_one_chain_or_a_refusal(saved
     ("times", "pattern"),
     [
         (["15/03/73", "20/07/74", "28/02/77"], None),
-        (
-            [
-                "2024-06-03 10:40 UTC+02:00",
-                "2024-06-03 09:10 UTC+00:00",
-                "2024-06-03 08:20 UTC-04:00",
-            ],
-            None,
-        ),
+        ([f"2024-06-03 {x}:00" for x in ("10:40 UTC+02", "09:10 UTC+00", "08:20 UTC-04")], None),
+        (["2024-01-28 12:30am", "2024-01-28 01:30am", "2024-01-28 09:00am"], None),
+        (["1/28/2024 12:30 am", "1/28/2024 1:30 am", "1/28/2024 9:00 am"], None),
         (["15/03/67", "20/07/68", "28/02/69"], ""),
         (["2024-06-03 10:40 EDT", "2024-06-03 09:10 PDT", "2024-06-03 13:20 EDT"], ""),
         (["112023", "122023", "012024"], "%m%Y"),
+        (["112023", "122023", "12024"], "%m%Y"),
+        (["30112024", "1122024", "2122024"], "%d%m%Y"),
+        (["300124", "310124", "010224"], "%d%m%y"),
         (["11.23", "12.23", "01.24"], "%m.%y"),
     ],
 )
@@ -112,25 +102,15 @@ def test_short_dates_and_zones_are_in_order_or_refused(saved, times, pattern):
 
 def test_times_in_a_frame_mean_what_they_do_in_a_file():
     days, states = pd.date_range("2024-01-01", periods=3)[::-1], list("cba")
-    autumn = pl.datetime_range(
-        *(datetime.datetime(2024, 10, 27, h) for h in (1, 3)),
-        "1h",
-        time_zone="Europe/Berlin",
-        eager=True,
-    )
+    night = (datetime.datetime(2024, 10, 27, hour) for hour in (1, 3))
+    autumn = pl.datetime_range(*night, "1h", time_zone="Europe/Berlin", eager=True)
+    weeks = pd.period_range("2024-01-01", periods=3, freq="W")[::-1]
+    durations = [datetime.timedelta(d) for d in (2, 1, 0)]
     for frame, interval in (
         (pd.DataFrame({"state": states}, days.date), "1 day"),
-        (
-            pd.DataFrame(
-                {"state": states}, pd.period_range("2024-01-01", periods=3, freq="W")[::-1]
-            ),
-            "1 week",
-        ),
+        (pd.DataFrame({"state": states}, weeks), "1 week"),
         (pd.DataFrame({"state": states, "time": days - days[2]}), pd.Timedelta("1D")),
-        (
-            pl.DataFrame({"state": states, "time": [datetime.timedelta(d) for d in (2, 1, 0)]}),
-            "1 day",
-        ),
+        (pl.DataFrame({"state": states, "time": durations}), "1 day"),
         (pl.DataFrame({"state": states, "time": autumn[:3][::-1]}), "1 hour"),
         (pd.DataFrame({"state": states, "time": 1.7e9 + 0.1 * np.arange(3)[::-1]}), 0.1),
     ):
@@ -147,11 +127,30 @@ def test_times_in_a_frame_mean_what_they_do_in_a_file():
         (",N,a,b", "Total:,18,7,11", "a,10,5,5", "b,8,2,6"),
         (",a,b,N", "a,5,5,10", "b,2,6,8"),
         (",a,b", "a,5,5", "b,2,6", "Σ,7,11"),
+        (",a,b,Total", "a,5,5,10", "b,2,6,8", "Total,7,11,"),
     ],
 )
 def test_totals_are_known_by_their_sums(saved, lines):
     found = jg.load(saved(*lines), values="counts")
     assert_allclose(found.transition[:, 0], [[0.5, 0.5], [0.25, 0.75]])
+
+
+def test_a_single_row_may_have_totals(saved):
+    found = jg.load(saved(",a,b,Total", "a,5,5,10", "Total,5,5,10"), values="counts")
+    assert_allclose(found.transition[:, 0], [[0.5, 0.5], [0, 1]])
+
+
+def test_a_matrix_is_not_taken_for_a_table_with_no_header(saved):
+    titles = "Transition matrix 2024", "Source: survey 2023"
+    assert jg.load(saved(*titles, ",a,b", "a,0.5,0.5", "b,0,1")).states == ("a", "b")
+
+
+@pytest.mark.parametrize("top", ["0.5,-,0.5", "-,0.5,0.5", "1,–,–"])
+@pytest.mark.parametrize("second", ["0.5,-,0.5", "-,0.5,0.5"])
+def test_a_dash_in_a_matrix_with_no_names_is_a_zero(saved, top, second):
+    rows = top, second, "-,-,1"
+    expected = [list(map(float, re.sub("[-–]", "0", row).split(","))) for row in rows]
+    assert_allclose(jg.load(saved(*rows)).transition[:, 0], expected)
 
 
 def test_a_state_whose_numbers_add_up_by_chance_is_kept(saved):
@@ -162,6 +161,12 @@ def test_a_state_whose_numbers_add_up_by_chance_is_kept(saved):
 def test_the_last_step_of_an_episode_keeps_its_reward(saved):
     path = saved("id,time,state,action,reward,terminated", "0,0,a,go,0,False", "0,1,b,go,1,True")
     assert_allclose(jg.evaluate(jg.from_log(path, discount=0.9)), [0.9, 1])
+
+
+def test_an_end_counts_in_a_log_with_no_actions(saved):
+    path = saved("id,time,state,terminated", "1,1,a,0", "1,2,b,1", "2,1,b,0", "2,2,a,0")
+    mdp = jg.from_log(path).replace(reward=1.0)
+    assert_allclose(jg.evaluate(mdp), [4, 3])
 
 
 def test_following_a_message_once_is_enough(saved):
@@ -180,11 +185,9 @@ def test_following_a_message_once_is_enough(saved):
 @pytest.mark.parametrize(
     ("read", "lines", "words"),
     [
-        (
-            jg.from_log,
-            ("id,time,state,action", "1,1,a,NA", "1,2,b,go"),
-            "line 2.*action is missing",
-        ),
+        (jg.from_log, ("time,state,action", "1,a,NA", "2,b,go"), "line 2.*action is missing"),
+        (jg.from_log, ("state,next_state,terminated", "a,b,2", "a,b,0"), "line 2.*true, false"),
+        (jg.load, ("to_from,a,b,c", "a,0,1,0", "b,0,0,1", "c,1,0,0"), "Transpose it"),
         (jg.from_log, ("id,time,state", "1,1,a", "NULL,2,b"), "line 3.*id is missing"),
         (jg.load, ("to\\from,a,b,c", "a,0,1,0", "b,0,0,1", "c,1,0,0"), "Transpose it"),
         (jg.load, ("s,a,r,sp", "0,1,0.5,1", "1,0,0,0"), "give from_log columns="),
