@@ -36,20 +36,16 @@ Content = dict[str, Any]
 
 def run_chain(options: FileOptions) -> int:
     """Describe, print, and return the exit status."""
-    content = describe(_read(options))
+    mdp = model_or_log(options, usual_discount=1.0)
+    if mdp.batch_shape or mdp.n_actions > 1:
+        kind = "a batch of models" if mdp.batch_shape else f"{mdp.n_actions} actions"
+        raise InputError(f"{options.model} has {kind}, so it is not one chain. Use jaxgamma solve.")
+    content = describe(mdp)
     write_json(options.json, content)
     if options.csv:
         write_csv(options.csv, _rows(content, lambda x: x if x is None else float(x)))
     _print(console_for(options.json), content)
     return 0
-
-
-def _read(options: FileOptions) -> MDP:
-    mdp = model_or_log(options, usual_discount=1.0)
-    if mdp.batch_shape or mdp.n_actions > 1:
-        kind = "a batch of models" if mdp.batch_shape else f"{mdp.n_actions} actions"
-        raise InputError(f"{options.model} has {kind}, so it is not one chain. Use jaxgamma solve.")
-    return mdp
 
 
 def describe(mdp: MDP) -> Content:
@@ -91,13 +87,8 @@ def describe(mdp: MDP) -> Content:
 def _rows(content: Content, number: Any) -> Iterator[list[Any]]:
     """A header, and a row for each state."""
     targets = next(iter(content["states"].values()))["absorption"]
-    yield [
-        "state",
-        "class",
-        "stationary",
-        "time_to_absorption",
-        *(f"p(class {x})" for x in targets),
-    ]
+    chances = (f"p(class {x})" for x in targets)
+    yield ["state", "class", "stationary", "time_to_absorption", *chances]
     for name, row in content["states"].items():
         numbers = row["stationary"], row["time_to_absorption"], *row["absorption"].values()
         yield [name, row["class"], *map(number, numbers)]
@@ -112,9 +103,8 @@ def _print(console: Console, content: Content) -> None:
     for number, x in enumerate(found[:_LISTED_CLASSES]):
         more = len(x["states"]) - _LISTED_STATES
         listed = ", ".join(x["states"][:_LISTED_STATES]) + f" and {more:,} more" * (more > 0)
-        rows.append(
-            (str(number), "closed" if x["closed"] else "transient", str(x["period"] or "-"), listed)
-        )
+        kind = "closed" if x["closed"] else "transient"
+        rows.append((str(number), kind, str(x["period"] or "-"), listed))
     print_table(console, rows, left=(1, 3))
     if len(found) > _LISTED_CLASSES:
         console.print(f"and {len(found) - _LISTED_CLASSES:,} more classes, which --json lists.")

@@ -99,9 +99,9 @@ def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     write_delimited(path, rows, "\t" if path.suffix.lower() == ".tsv" else ",")
 
 
-def check_destination(destination: str | None) -> None:
+def check_destination(destination: str) -> None:
     """Refuse now, rather than after the work, a file that cannot be written."""
-    if destination is None or destination == "-":
+    if destination == "-":
         return
     path = Path(destination)
     if path.is_dir():

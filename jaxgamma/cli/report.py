@@ -42,14 +42,14 @@ def coverage_rows(content: Content) -> Rows:
     ]
 
 
-def statements(content: Content) -> dict[str, str]:
+def statements(content: Content) -> list[str]:
     def remark(name: str, claim: Content) -> str:
         if claim["expected_to_fail"]:
             return " This is expected to be refuted, which does not fail the run."
         needed = claim["among_met"].get("hypothetical_action", 0)
         return f" {needed:,} models needed the hypothetical action." if name == "theorem-4" else ""
 
-    return {name: c["statement"] + remark(name, c) for name, c in content["claims"].items()}
+    return [f"{name}: {c['statement']}{remark(name, c)}" for name, c in content["claims"].items()]
 
 
 def provenance(content: Content) -> list[str]:
@@ -131,7 +131,7 @@ def print_details(console: Console, content: Content) -> None:
     console.print()
     print_table(console, coverage_rows(content))
     speed = f"Speed: {content['instances_per_second']:,.0f} instances a second, without compiling."
-    stated = [f"{name}: {text}" for name, text in statements(content).items()]
+    stated = statements(content)
     outcomes = {True: "caught", False: "NOT caught"}
     tried = [f"Wrong variant {x}: {outcomes[y]}." for x, y in content["wrong_variants"].items()]
     for line in ("", SETTING, NOTATION, "", *stated, "", *tried, "", *provenance(content), speed):
@@ -213,15 +213,8 @@ _LATEX = (
 
 def write_table(path: Path, content: Content) -> None:
     tables = verdict_rows(content["claims"]), coverage_rows(content)
-    stated = [f"{name}: {text}" for name, text in statements(content).items()]
-    notes = [
-        RATE_BELOW,
-        SETTING,
-        NOTATION,
-        *stated,
-        *provenance(content),
-        *_checks_of_the_run(content),
-    ]
+    notes = [RATE_BELOW, SETTING, NOTATION, *statements(content), *provenance(content)]
+    notes += _checks_of_the_run(content)
     blocks = (_latex if path.suffix.lower() == ".tex" else _markdown)(tables, notes)
     with replacing(path) as file:
         file.write(("\n\n".join(blocks) + "\n").encode())
@@ -232,11 +225,8 @@ def _markdown(tables: tuple[Rows, ...], notes: list[str]) -> Iterator[str]:
         return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", printable(text))
 
     for header, *rows in tables:
-        lines = [
-            map(plain, header),
-            ["---", *["---:"] * (len(header) - 1)],
-            *(map(plain, x) for x in rows),
-        ]
+        rule = ["---", *["---:"] * (len(header) - 1)]
+        lines = [map(plain, header), rule, *(map(plain, x) for x in rows)]
         yield "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
     yield "\n".join(f"- {plain(note)}" for note in notes)
 

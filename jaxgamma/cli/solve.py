@@ -210,9 +210,8 @@ def _by_state(mdp: MDP, policy: Any, **columns: Any) -> Content:
     }
 
 
-def _solution(
-    mdp: MDP, found: Solution | Average, columns: tuple[str, ...] = ("utility",)
-) -> Content:
+def _solution(mdp: MDP, found: Solution | Average) -> Content:
+    columns = ("gain", "bias") if isinstance(found, Average) else ("utility",)
     return {
         "status": Status(int(found.status)).name,
         "states": _by_state(mdp, found.policy, **{x: getattr(found, x) for x in columns}),
@@ -226,8 +225,7 @@ def _total(mdp: MDP, options: SolveOptions) -> Content:
 
 
 def _average(mdp: MDP, options: SolveOptions) -> Content:
-    found = jax.device_get(solve_average(mdp, max_steps=options.max_steps))
-    return _solution(mdp, found, ("gain", "bias"))
+    return _solution(mdp, jax.device_get(solve_average(mdp, max_steps=options.max_steps)))
 
 
 def _finite_horizon(mdp: MDP, options: SolveOptions) -> Content:
