@@ -85,29 +85,18 @@ class Report(Mapping[str, Tally]):
     @property
     def failures(self) -> list[str]:
         """Why the report is not `ok`."""
-        tallies = [x for x in self.claims.items() if not self._statements[x[0]].expected_to_fail]
-        return [
-            *(
-                f"{name} is violated, at worst by instance {t.worst_index}"
-                for name, t in tallies
-                if t.violated
-            ),
-            *(
-                f"{name} held on no instance"
-                for name, t in tallies
-                if not t.violated and not t.held
-            ),
-            *(
-                f"a wrong variant was not caught ({name})"
-                for name, caught in self.wrong_variants.items()
-                if not caught
-            ),
-            *(
-                f"a plain call of {name} gave a wrong answer"
-                for name, passed in self._public_calls.items()
-                if not passed
-            ),
-        ]
+        violated, untested = [], []
+        for name, tally in self.claims.items():
+            if self._statements[name].expected_to_fail:
+                continue
+            if tally.violated:
+                violated.append(f"{name} is violated, at worst by instance {tally.worst_index}")
+            elif not tally.held:
+                untested.append(f"{name} held on no instance")
+        missed = (name for name, caught in self.wrong_variants.items() if not caught)
+        wrong = (name for name, passed in self._public_calls.items() if not passed)
+        failures = violated + untested + [f"a wrong variant was not caught ({x})" for x in missed]
+        return failures + [f"a plain call of {x} gave a wrong answer" for x in wrong]
 
     @property
     def ok(self) -> bool:
