@@ -1,6 +1,6 @@
 """From a list of transitions to a model's arrays: dense, padded or ragged."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,15 +12,6 @@ from jaxgamma.runtime.machine import free_memory, require_memory
 _LITTLE, _MOST_PADDING = 2**20, 4  # Rows are padded up to that many entries, or that many times.
 _BYTES_A_PAIR = 80  # To build and solve a model, whether or not the action is available.
 _MOST_IDLE_PAIRS = 2**27
-
-
-class Entries(NamedTuple):
-    """One element for each transition. Repeats add up."""
-
-    state: np.ndarray
-    action: np.ndarray
-    next_state: np.ndarray
-    probability: np.ndarray
 
 
 def require_shared_actions(n_states: int, n_actions: int, n_used: int) -> None:
@@ -52,15 +43,17 @@ def sparse_rows(
 
 
 class Layout:
-    """Where each entry goes in `[S,A,S]` or, if sparse, in `sparse_rows`."""
+    """Where each transition goes in `[S,A,S]` or, if sparse, in `sparse_rows`. Repeats add up.
 
-    def __init__(self, entries: Entries, n_states: int, n_actions: int, sparse: bool) -> None:
-        self._shape, self._sparse = (n_states, n_actions, n_states), sparse
+    `steps` holds the states, the actions and the next states, and `pairs` is the shape `[S,A]`.
+    """
+
+    def __init__(self, steps: Any, probability: Any, pairs: tuple[int, int], sparse: bool) -> None:
+        self._shape, self._sparse, self._probability = (*pairs, pairs[0]), sparse, probability
         if not sparse:
-            require_memory(f"Transitions of shape {self._shape}", 32 * n_states**2 * n_actions)
-        places = np.ravel_multi_index(entries[:3], self._shape)
+            require_memory(f"Transitions of shape {self._shape}", 32 * pairs[0] ** 2 * pairs[1])
+        places = np.ravel_multi_index(steps, self._shape)
         self._places, self._merged = np.unique(places, return_inverse=True)
-        self._probability = entries.probability
 
     def _place(self, values: np.ndarray, absent: float = 0) -> Any:
         if self._sparse:
@@ -79,7 +72,7 @@ class Layout:
         return self._place(self._add(self._probability).astype(dtype))
 
     def average(self, values: np.ndarray, absent: float = 0) -> np.ndarray:
-        """A number for each entry, averaged over repeats, in the transition's layout."""
+        """A number for each transition, averaged over repeats, in this layout."""
         total = self._add(self._probability)
         weighted = self._add(self._probability * np.where(self._probability > 0, values, 0))
         mean = np.divide(weighted, total, out=np.full_like(total, absent), where=total > 0)

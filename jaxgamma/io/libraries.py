@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxgamma.errors import InputError
-from jaxgamma.io.entries import Entries, Layout, require_shared_actions, sparse_rows
+from jaxgamma.io.entries import Layout, require_shared_actions, sparse_rows
 from jaxgamma.model.labelled import without_labels
 from jaxgamma.model.labels import count_axes, has_labels
 from jaxgamma.model.mdp import MDP, remembering
@@ -42,8 +42,8 @@ def from_quantecon(ddp: Any) -> MDP:
         transition: Any = sparse_rows(lengths, rows.indices, rows.data)
     else:
         rows = scipy.sparse.coo_array(ddp.Q)
-        entries = Entries(states[rows.row], actions[rows.row], rows.col, rows.data)
-        transition = Layout(entries, *pairs, sparse=False).transition()
+        steps = states[rows.row], actions[rows.row], rows.col
+        transition = Layout(steps, rows.data, pairs, sparse=False).transition()
     reward = np.full(pairs, -np.inf, np.result_type(ddp.R, np.float32))
     reward[states, actions] = ddp.R
     return MDP(transition, reward, ddp.beta)
@@ -70,8 +70,8 @@ def from_toolbox(P: Any, R: Any, discount: Any, available: Any = None) -> MDP:
     n_states, n_actions = matrices[0].shape[0], len(matrices)
     if sparse := any(map(scipy.sparse.issparse, matrices)):
         rows = scipy.sparse.vstack([scipy.sparse.coo_array(m) for m in matrices], "coo")
-        entries = Entries(rows.row % n_states, rows.row // n_states, rows.col, rows.data)
-        layout = Layout(entries, n_states, n_actions, sparse=True)
+        steps = rows.row % n_states, rows.row // n_states, rows.col
+        layout = Layout(steps, rows.data, (n_states, n_actions), sparse=True)
         transition = layout.transition()
     else:
         transition = np.stack(matrices, 1)

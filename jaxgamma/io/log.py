@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgamma.errors import InputError
 from jaxgamma.io.reader import Columns, Transitions, actions_in, in_order_of_appearance, pairs_in
-from jaxgamma.io.sheet import Column, Sheet, Wanted, lacking, naming, spelling_of
+from jaxgamma.io.sheet import Sheet, Wanted, lacking, naming, spelling_of
 from jaxgamma.io.times import OFFER, Clock, are_dates, read_dates
 from jaxgamma.text import counted
 
@@ -30,7 +30,7 @@ def read_log(
         raise InputError("this is a table of probabilities, counts or rates. Read it with load.")
     table = Columns(sheet, wanted)
     last = "next_state" if "next_state" in table.columns else "state"
-    is_known = {name: ~_is_missing(table.columns[name], sheet) for name in ("state", last)}
+    is_known = {name: ~_is_missing(table, name) for name in ("state", last)}
     if last == "state":
         before, after, notices = _consecutive(table, wanted, interval, time_format)
     elif interval not in (None, "any"):
@@ -63,7 +63,7 @@ def read_log(
     is_lost[ending] = False
     notices += _of_rows(table, is_lost, "a missing state, which no step enters or leaves")
     for name in sorted(table.columns.keys() & {"action", "reward"}):
-        unused = ~_is_missing(table.columns[name], sheet)
+        unused = ~_is_missing(table, name)
         unused[before] = False
         notices += _of_rows(table, unused, f"an unused {name}, because no step leaves from there")
     steps = states, actions, state, action, following
@@ -75,7 +75,7 @@ def _last_steps(table: Columns, is_known: np.ndarray, steps: np.ndarray) -> np.n
     if "terminated" not in table.columns:
         return steps[:0]
     if given := [name for name in ("action", "reward") if name in table.columns]:
-        is_last = is_known & ~_is_missing(table.columns[given[0]], table.sheet)
+        is_last = is_known & ~_is_missing(table, given[0])
     else:  # A state that no step leaves is terminal, and needs no step of its own.
         is_last = np.isin(table.columns["state"].codes, table.columns["state"].codes[steps])
     is_last[steps] = False
@@ -85,14 +85,14 @@ def _last_steps(table: Columns, is_known: np.ndarray, steps: np.ndarray) -> np.n
 
 def _refuse_missing(table: Columns, name: str, rows: np.ndarray) -> None:
     if name in table.columns:
-        for row in rows[_is_missing(table.columns[name], table.sheet)[rows]][:1]:
+        for row in rows[_is_missing(table, name)[rows]][:1]:
             is_marked = table.columns[name].text(row)
             raise table.fault(row, f"{name} {'is missing' if is_marked else table.sheet.empty}")
 
 
-def _is_missing(column: Column, sheet: Sheet) -> np.ndarray:
+def _is_missing(table: Columns, name: str) -> np.ndarray:
     """A frame marks its missing values itself, so there a state may be named NA."""
-    missing = {"", *(() if sheet.is_frame else _MISSING)}
+    column, missing = table.columns[name], {"", *(() if table.sheet.is_frame else _MISSING)}
     return np.array([text in missing for text in column.texts()], bool)[column.codes]
 
 

@@ -58,9 +58,10 @@ def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
         if not x.holds("").all() or title
     ]
     names, codes = table.names("state")
+    is_blank = np.stack([x.holds("") for _, x in columns], 1)
     cells, columns, mark, notices = _cells_of(table, columns, set(names))
     names, titles = [names[i] for i in codes], [title for title, _ in columns]
-    rows, kept = _without_totals(cells, names, titles, values)
+    rows, kept = _without_totals(cells, is_blank[:, : len(columns)], names, titles, values)
     if totals := {*itertools.compress(names, ~rows), *itertools.compress(titles, ~kept)}:
         kind = "column of totals" if rows.all() else "totals"
         notices.append(f"ignored the {kind} {' and '.join(map(repr, sorted(totals)))}.")
@@ -137,37 +138,36 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
 
 
 def _without_totals(
-    cells: np.ndarray, names: list[str], titles: list[str], values: str | None
+    cells: np.ndarray, is_blank: np.ndarray, names: list[str], titles: list[str], values: str | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows and the columns to keep. Totals come first or last, and are known by their sums.
 
-    A state's numbers may add up by chance. So totals have no namesake on the other axis, unless
-    that holds totals too. The cell where two totals meet may be empty.
+    A state's numbers may add up by chance. So totals have no namesake on the other axis, except
+    the totals there. Where two totals meet, the cell may be empty if the diagonal is not.
     """
-    are_shares = values in (None, "probabilities")
 
-    def is_total(x: np.ndarray, i: int, corner: int | None) -> bool:
+    def is_total(x: np.ndarray, i: int, name: str, across: np.ndarray) -> bool:
         slack = MOST_SLACK * np.abs(x[i]) if (x % 1).any() else 0
-        fits = np.abs(x.sum(0) - 2 * x[i]) <= slack + 1e-9
-        if corner is not None:
-            fits[corner] |= x[i, corner] == 0
-        is_long = len(x) > 2 or (corner is not None and x.shape[1] > 2)
-        return is_long and bool(fits.all()) and x[i].any()
+        adds_up = (np.abs(x.sum(0) - 2 * x[i]) <= slack + 1e-9).all() and x[i].any()
+        return bool(adds_up) and name not in across
 
     def is_whole(x: np.ndarray) -> bool:
         return any((np.abs(x / whole - 1) <= MOST_SLACK).all() for whole in (1, 100))
 
-    both = (-1, -1), (0, 0), (-1, 0), (0, -1)
-    for row, column in *both, (None, -1), (None, 0), (-1, None), (0, None):
-        rows, kept = np.ones(len(names), bool), np.ones(len(titles), bool)
-        if row is not None:
-            is_state = column is None and names[row] in titles
-            rows[row] = is_state or not is_total(cells, row, column)
-        if column is not None:
-            is_state = row is None and titles[column] in names
-            is_state |= are_shares and not is_whole(cells[rows, column])
-            kept[column] = is_state or not is_total(cells.T, column, row)
-        if (row is None or not rows.all()) and (column is None or not kept.all()):
+    last_row, last_column = len(names) - 1, len(titles) - 1
+    corners = (last_row, last_column), (0, 0), (last_row, 0), (0, last_column)
+    for row, column in *corners, (None, last_column), (None, 0), (last_row, None), (0, None):
+        rows, kept, full = np.arange(len(names)) != row, np.arange(len(titles)) != column, cells
+        if max(len(names) * (row is not None), len(titles) * (column is not None)) < 3:
+            continue  # Two lines that are alike make no total.
+        if (row, column) in corners and is_blank[row, column] and cells.trace():
+            full = cells + np.outer(~rows, ~kept) * cells[row].sum()
+        if row is not None and not is_total(full, row, names[row], np.array(titles)[kept]):
+            continue
+        if column is None or (
+            is_total(full.T, column, titles[column], np.array(names)[rows])
+            and (values in ("counts", "rates") or is_whole(full[rows, column]))
+        ):
             return rows, kept
     return np.ones(len(names), bool), np.ones(len(titles), bool)
 

@@ -159,12 +159,13 @@ def values_in(name: str, column: Column, mark: str | None, fault: Fault, empty: 
 
 def in_order_of_appearance(*parts: tuple[list[str], np.ndarray]) -> tuple[list[str], list[Any]]:
     """One numbering for the names in several columns, and each column in those numbers."""
+    import pandas as pd
+
     numbers: dict[str, int] = {}
     renumbered = []
     for names, codes in parts:
-        first, table = np.full(len(names), len(codes)), np.zeros(len(names), int)
-        np.minimum.at(first, codes, np.arange(len(codes)))
-        for code in codes[np.sort(first[first < len(codes)])].tolist():
+        table = np.zeros(len(names), int)
+        for code in pd.unique(codes).tolist():
             table[code] = numbers.setdefault(names[code], len(numbers))
         renumbered.append(table[codes])
     return list(numbers), renumbered

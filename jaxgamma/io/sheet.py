@@ -244,8 +244,8 @@ def find_header(readings: Sequence[Rows], wanted: Wanted) -> Header:
         if "state" in of_a_log and (of_a_log & {"time", "id"} or has_steps):
             question = about_done(cells, wanted)
             raise IsLog(f"{place}: this is a log. Read it with from_log. {question}".strip())
-        for reading in readings:
-            _require_a_header([(place, cells) for place, cells in reading if any(cells)])
+        for lines in readings:
+            _require_a_header([(place, cells) for place, cells in lines if any(cells)])
         for find in (_find_matrix, _find_bare_matrix) * (len(wanted.missing(cells)) > 1):
             for reading, lines in enumerate(readings):
                 if found := find([cells for _, cells in lines]):

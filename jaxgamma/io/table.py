@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxgamma.errors import InputError
 from jaxgamma.io.archive import PathLike
-from jaxgamma.io.entries import Entries, Layout, require_shared_actions
+from jaxgamma.io.entries import Layout, require_shared_actions
 from jaxgamma.io.reader import Transitions, pairs_in
 from jaxgamma.io.sheet import DECLARED, LEAK, TIMES, as_text, spelling_of
 from jaxgamma.model.arrays import as_array, require_count
@@ -87,7 +87,7 @@ def model_of(found: Transitions, source: PathLike, discount: Any, usual_discount
     if "rate" in numbers:
         available = np.zeros(pairs, bool)
         available[state, action] = True
-        rates = Layout(Entries(state, action, next_state, numbers["rate"]), *pairs, is_sparse)
+        rates = Layout((state, action, next_state), numbers["rate"], pairs, is_sparse)
         mdp = from_rates(rates.transition(), available=available, **keywords)
         return mdp if discount is None else mdp.replace(discount=discount)
     if discount is None and "discount" not in numbers:
@@ -98,13 +98,11 @@ def model_of(found: Transitions, source: PathLike, discount: Any, usual_discount
             )
     if discount is not None:
         as_array("discount", discount)
-    # A state with no rows returns to itself under the first action.
-    rows = state, action, next_state, (probability := numbers["probability"])
-    returns = ends, 0 * ends, ends, np.ones(len(ends))
-    entries = Entries(*map(np.append, rows, returns))
-    first, pair = pairs_in(state, action)
+    probability, (first, pair) = numbers["probability"], pairs_in(state, action)
     require_shared_actions(*pairs, len(first) + len(ends))
-    layout = Layout(entries, *pairs, is_sparse)
+    # A state with no rows returns to itself under the first action.
+    steps = np.r_[state, ends], np.r_[action, 0 * ends], np.r_[next_state, ends]
+    layout = Layout(steps, np.r_[probability, np.ones(len(ends))], pairs, is_sparse)
 
     def by_pair(values: Any, absent: float, at_ends: float) -> np.ndarray:
         table = np.full(pairs, absent)

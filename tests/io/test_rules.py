@@ -155,6 +155,13 @@ def test_a_dash_in_a_matrix_with_no_names_is_a_zero(saved, top, second):
 
 def test_a_state_whose_numbers_add_up_by_chance_is_kept(saved):
     assert jg.load(saved(",a,b,c", "a,1,1,2", "b,2,1,3", "c,1,4,5"), values="counts").n_states == 3
+    rows = "a,1,1,0,2", "b,0,1,1,2", "c,1,2,1,4"
+    found = jg.load(saved(",a,b,c,Total", *rows), values="counts")
+    assert_allclose(found.transition[2, 0], [0.25, 0.5, 0.25])
+    assert_allclose(jg.load(saved(",a,b,Total", "a,.5,.5,1", "b,.5,.5,1")).transition, 0.5)
+    for zero in "0", "":
+        rows = f"a,{zero},1,1", f"b,1,{zero},1", f"c,1,1,{zero}"
+        assert jg.load(saved(",a,b,c", *rows), values="counts").n_states == 3
     assert jg.load(saved(",a,b,c", "a,.25,.25,.5", "b,.1,.4,.5")).n_states == 3
 
 
