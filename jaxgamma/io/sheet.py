@@ -238,10 +238,11 @@ def find_header(readings: Sequence[Rows], wanted: Wanted) -> Header:
         rows, key=lambda x: (len(wanted.places(x[2])), sum(map(bool, x[2]))), default=(0, "", [])
     )
     if not wanted.is_log:
-        of_a_log = LOG._replace(columns=wanted.columns).places(cells).keys()
-        known = len(of_a_log) + sum(key_of(x) in ("done", "truncated") for x in cells)
-        has_steps = "next_state" in of_a_log and known == len(cells)
-        if "state" in of_a_log and (of_a_log & {"time", "id"} or has_steps):
+        of_a_log = LOG._replace(columns=wanted.columns).places(cells)
+        flags = (i for i, x in enumerate(cells) if key_of(x) in ("done", "truncated"))
+        is_all_known = len(set(flags).union(*of_a_log.values())) == len(cells)
+        has_steps = "next_state" in of_a_log and is_all_known
+        if "state" in of_a_log and (of_a_log.keys() & {"time", "id"} or has_steps):
             question = about_done(cells, wanted)
             raise IsLog(f"{place}: this is a log. Read it with from_log. {question}".strip())
         for lines in readings:

@@ -180,6 +180,8 @@ def test_following_a_message_once_is_enough(saved):
     path = saved("state,action,reward,next_state,done", "a,go,1,b,True", "b,go,0,a,False")
     for choice, expected in enumerate([[1, 0.9], [1 / 0.19, 0.9 / 0.19]]):
         assert_allclose(jg.evaluate(as_advised(jg.from_log, path, choice, discount=0.9)), expected)
+    with pytest.raises(jg.InputError, match="this is a log"):
+        as_advised(jg.load, path)
     path = saved("from,to,low,high", "a,b,1,1", "b,a,1,1")
     assert as_advised(jg.load, path, columns={"probability": "low"}).n_states == 2
     assert as_advised(jg.from_log, saved("time,state,note", "1,a,x", "2,b,y"), -1).n_states == 2
