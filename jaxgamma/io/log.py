@@ -6,14 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgamma.errors import InputError
-from jaxgamma.io.reader import (
-    Columns,
-    Transitions,
-    actions_in,
-    in_order_of_appearance,
-    refuse_interest_rates,
-)
-from jaxgamma.io.sheet import Column, Sheet, Wanted, lacking, naming, spelling_of
+from jaxgamma.io.reader import Columns, Transitions, actions_in, in_order_of_appearance, pairs_in
+from jaxgamma.io.sheet import Sheet, Wanted, lacking, naming, spelling_of
 from jaxgamma.io.times import OFFER, Clock, are_dates, read_dates
 from jaxgamma.text import counted
 
@@ -36,7 +30,7 @@ def read_log(
         raise InputError("this is a table of probabilities, counts or rates. Read it with load.")
     table = Columns(sheet, wanted)
     last = "next_state" if "next_state" in table.columns else "state"
-    is_known = {name: ~_is_missing(table.columns[name], sheet) for name in ("state", last)}
+    is_known = {name: ~_is_missing(table, name) for name in ("state", last)}
     if last == "state":
         before, after, notices = _consecutive(table, wanted, interval, time_format)
     elif interval not in (None, "any"):
@@ -55,15 +49,11 @@ def read_log(
     following, after = np.r_[following, state[len(after) :]], np.r_[after, ending]
     _refuse_missing(table, "action", before)
     if not table.categories()[0]:
-        _refuse_lookalikes(
-            table, states, np.r_[state, following, visited], np.r_[before, after, seen]
-        )
-    actions, action = actions_in(table, before, len(before))
-    pair = np.unique(state * (action.max() + 1) + action, return_inverse=True)[1]
-    names = "reward", *["discount"] * needs_discount, "terminated"
-    numbers = table.numbers([name for name in names if name in table.columns], before)
-    if "discount" in numbers:
-        refuse_interest_rates(table, numbers["discount"], before)
+        uses, rows = np.r_[state, following, visited], np.r_[before, after, seen]
+        _refuse_lookalikes(table, states, uses, rows)
+    actions, action = actions_in(table, before)
+    _, pair = pairs_in(state, action)
+    numbers = table.numbers(["reward", *["discount"] * needs_discount, "terminated"], before)
     numbers["probability"] = 1 / np.bincount(pair)[pair]
 
     def fault(step: int, text: str) -> InputError:
@@ -73,7 +63,7 @@ def read_log(
     is_lost[ending] = False
     notices += _of_rows(table, is_lost, "a missing state, which no step enters or leaves")
     for name in sorted(table.columns.keys() & {"action", "reward"}):
-        unused = ~_is_missing(table.columns[name], sheet)
+        unused = ~_is_missing(table, name)
         unused[before] = False
         notices += _of_rows(table, unused, f"an unused {name}, because no step leaves from there")
     steps = states, actions, state, action, following
@@ -82,10 +72,12 @@ def read_log(
 
 def _last_steps(table: Columns, is_known: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """The rows that act and end an episode, though no next state is logged. They stay in place."""
-    given = [name for name in ("action", "reward") if name in table.columns]
-    if "terminated" not in table.columns or not given:
+    if "terminated" not in table.columns:
         return steps[:0]
-    is_last = is_known & ~_is_missing(table.columns[given[0]], table.sheet)
+    if given := [name for name in ("action", "reward") if name in table.columns]:
+        is_last = is_known & ~_is_missing(table, given[0])
+    else:  # A state that no step leaves is terminal, and needs no step of its own.
+        is_last = np.isin(table.columns["state"].codes, table.columns["state"].codes[steps])
     is_last[steps] = False
     rows = np.flatnonzero(is_last)
     return rows[table.numbers(["terminated"], rows)["terminated"] == 1]
@@ -93,14 +85,14 @@ def _last_steps(table: Columns, is_known: np.ndarray, steps: np.ndarray) -> np.n
 
 def _refuse_missing(table: Columns, name: str, rows: np.ndarray) -> None:
     if name in table.columns:
-        for row in rows[_is_missing(table.columns[name], table.sheet)[rows]][:1]:
+        for row in rows[_is_missing(table, name)[rows]][:1]:
             is_marked = table.columns[name].text(row)
             raise table.fault(row, f"{name} {'is missing' if is_marked else table.sheet.empty}")
 
 
-def _is_missing(column: Column, sheet: Sheet) -> np.ndarray:
+def _is_missing(table: Columns, name: str) -> np.ndarray:
     """A frame marks its missing values itself, so there a state may be named NA."""
-    missing = {"", *(() if sheet.is_frame else _MISSING)}
+    column, missing = table.columns[name], {"", *(() if table.sheet.is_frame else _MISSING)}
     return np.array([text in missing for text in column.texts()], bool)[column.codes]
 
 
@@ -139,16 +131,13 @@ def _consecutive(table: Columns, wanted: Wanted, interval: Any, time_format: str
         if interval not in (None, "any") or time_format:
             raise InputError("interval and time_format need a column time.")
         order = np.argsort(visitor, kind="stable")
-        # Among states alone, an empty row is a missing state.
-        goes_on = (
-            np.diff(table.sheet.lines) == 1 if "id" in absent else np.diff(visitor[order]) == 0
-        )
-        gaps = _of_rows(
-            table,
-            np.r_[False, ~goes_on] & ("id" in absent),
-            "an empty row before it, which breaks the sequence",
-        )
-        return _Steps(order[:-1][goes_on], order[1:][goes_on], gaps)
+        if "id" in absent:  # Among states alone, an empty row is a missing state.
+            goes_on = np.diff(table.sheet.lines) == 1
+            what = "an empty row before it, which breaks the sequence"
+            notices = _of_rows(table, np.r_[False, ~goes_on], what)
+        else:
+            goes_on, notices = np.diff(visitor[order]) == 0, []
+        return _Steps(order[:-1][goes_on], order[1:][goes_on], notices)
     return _in_time(table, _clocks(table, time_format), visitor, interval)
 
 
@@ -164,10 +153,8 @@ def _in_time(table: Columns, clocks: list[Clock], visitor: np.ndarray, interval:
     goes_on = np.diff(visitor[orders[0]]) == 0
     before, after = orders[0][:-1][goes_on], orders[0][1:][goes_on]
     for i in np.flatnonzero(clocks[0].ticks[codes[before]] == clocks[0].ticks[codes[after]])[:1]:
-        shown = table.columns["time"].text(after[i])
-        raise table.fault(
-            after[i], f"{table.sheet.place(before[i])} has the same id and the time {shown}"
-        )
+        twin, shown = table.sheet.place(before[i]), table.columns["time"].text(after[i])
+        raise table.fault(after[i], f"{twin} has the same id and the time {shown}")
     if not len(before) or (isinstance(interval, str) and interval == "any"):
         return _Steps(before, after, [])
     readings, errors = [], []
@@ -176,7 +163,7 @@ def _in_time(table: Columns, clocks: list[Clock], visitor: np.ndarray, interval:
             readings.append(_one_interval_apart(table, clock, _Steps(before, after, []), interval))
         except InputError as error:
             errors.append(error)
-    if not readings or (errors and interval is None and len(clocks) < 3):
+    if not readings or (errors and interval is None):
         raise errors[0]
     if any(not np.array_equal(x.before, readings[0].before) for x in readings):
         raise doubt
@@ -192,10 +179,8 @@ def _one_interval_apart(table: Columns, clock: Clock, steps: _Steps, interval: A
     is_one = np.abs(counts - 1) <= same
     if is_one.all():
         return steps
-    first, are_whole = (
-        steps.after[is_one.argmin()],
-        np.abs(counts - counts.round()) <= same * counts,
-    )
+    first = steps.after[is_one.argmin()]
+    are_whole = np.abs(counts - counts.round()) <= same * counts
     if length is None and is_one.mean() > 0.5 and are_whole.all():
         usual = clock.describe(gaps.min())
         raise table.fault(

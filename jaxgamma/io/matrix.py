@@ -23,6 +23,7 @@ from jaxgamma.io.sheet import (
     Date,
     Sheet,
     Wanted,
+    are_numbers,
     looks_like_a_number,
     spelling_of,
     unguard,
@@ -45,7 +46,7 @@ def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
     """A row for each state, and a column for each next state. An empty cell or a dash is 0."""
     filled = ~np.all([x.holds("") for x in sheet.columns[1:]], 0)
     sheet = sheet.only(filled)  # A row with a name alone is a note, or a state that has no row.
-    if re.fullmatch(r"(?i)to\W+from", sheet.titles[0]):
+    if re.fullmatch(r"(?i)to[\W_]+from", sheet.titles[0]):
         raise InputError(_FROM_ALONG_THE_TOP)
     sheet = _with_plain_names(_with_names(sheet, values) if sheet.is_bare else sheet)
     table = Columns(sheet._replace(titles=["state"]), Wanted(("state",), ()))
@@ -57,9 +58,10 @@ def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
         if not x.holds("").all() or title
     ]
     names, codes = table.names("state")
+    is_blank = np.stack([x.holds("") for _, x in columns], 1)
     cells, columns, mark, notices = _cells_of(table, columns, set(names))
     names, titles = [names[i] for i in codes], [title for title, _ in columns]
-    rows, kept = _without_totals(cells, names, titles, values)
+    rows, kept = _without_totals(cells, is_blank[:, : len(columns)], names, titles, values)
     if totals := {*itertools.compress(names, ~rows), *itertools.compress(titles, ~kept)}:
         kind = "column of totals" if rows.all() else "totals"
         notices.append(f"ignored the {kind} {' and '.join(map(repr, sorted(totals)))}.")
@@ -71,14 +73,11 @@ def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
     )
     if "" in titles:
         raise InputError(f"column {titles.index('') + 2} of the matrix has numbers, but no name.")
-    for kind, numbers in ("rows", row_state), ("columns", column_state):
-        if (uses := np.bincount(numbers)).max() > 1:
+    for kind, along in ("rows", row_state), ("columns", column_state):
+        if (uses := np.bincount(along)).max() > 1:
             raise InputError(f"the state {states[uses.argmax()]!r} has {uses.max()} {kind}.")
-    never_entered = [states[s] for s in np.setdiff1d(row_state, column_state)]
-    if never_entered:
-        listed = ", ".join(map(repr, never_entered[:_LISTED])) + ", …" * (
-            len(never_entered) > _LISTED
-        )
+    if never_entered := [repr(states[s]) for s in np.setdiff1d(row_state, column_state)]:
+        listed = ", ".join(never_entered[:_LISTED]) + ", …" * (len(never_entered) > _LISTED)
         notices.append(f"these states have a row but no column, so nothing enters them: {listed}.")
     row, column = np.nonzero((cells != 0) | (np.arange(len(titles)) == 0))
     on_diagonal, entries = row_state[row] == column_state[column], cells[row, column]
@@ -95,12 +94,9 @@ def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
     def fault(i: int, text: str) -> InputError:
         return table.fault(row[i], text)
 
-    probability = {
-        "rate" if values == "rates" else "probability": entries / (100 if in_percent else 1)
-    }
-    found = Transitions(
-        states, None, row_state[row], 0 * row, column_state[column], probability, fault, notices
-    )
+    numbers = {"rate" if values == "rates" else "probability": entries / (100 if in_percent else 1)}
+    steps = row_state[row], 0 * row, column_state[column]
+    found = Transitions(states, None, *steps, numbers, fault, notices)
     if values != "probabilities":
         return from_counts(found) if values == "counts" else found
     has_empty_row = not cells.any(1).all()
@@ -113,15 +109,11 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
     down_the_side = [sheet.columns[0].text(row) for row in range(size)]
     if size == len(top):
         names = [top[0].removeprefix("# "), *top[1:]]  # As NumPy writes a header.
-        if all(map(looks_like_a_number, names)) and not all(map(str.isdigit, names)):
+        if are_numbers(names) and not all(map(str.isdigit, names)):
             raise InputError(f"the matrix has {size + 1} rows of numbers, but {size} columns.")
         side = Column.of([re.sub(r"(?i)^to[\s:_]+", "from ", x) for x in names])
         return sheet._replace(titles=["", *names], columns=[side, *sheet.columns])
-    if (
-        not top[0]
-        and len(top) == size + 1
-        and not all(map(looks_like_a_number, filter(None, top + down_the_side)))
-    ):
+    if not top[0] and len(top) == size + 1 and not are_numbers(top + down_the_side):
         raise InputError(
             f"the names along the top, such as {top[1]!r}, are not those down the side, such as "
             f"{down_the_side[0]!r}. Make them the same, or remove one of the two."
@@ -129,11 +121,7 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
     is_corner = len(top) > 2 and top[1:] == down_the_side and len(set(top[1:])) == size
     if is_corner and values is None and not set(top) <= {"0", "1"}:
         return sheet  # The corner holds a number, and so do the names.
-    if (
-        len(top) - size not in (1, 2)
-        or sheet.is_frame
-        or not all(map(looks_like_a_number, filter(None, top[1:])))
-    ):
+    if len(top) - size not in (1, 2) or sheet.is_frame or not are_numbers(top[1:]):
         raise InputError(
             f"the matrix has {len(top)} columns, and {size} rows under its first. It must be "
             f"square, apart from any names along the top or down the side.{_NO_MATRIX}"
@@ -150,42 +138,36 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
 
 
 def _without_totals(
-    cells: np.ndarray, names: list[str], titles: list[str], values: str | None
+    cells: np.ndarray, is_blank: np.ndarray, names: list[str], titles: list[str], values: str | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows and the columns to keep. Totals come first or last, and are known by their sums.
 
-    A state's numbers may add up by chance. So totals have no namesake on the other axis, unless
-    that holds totals too.
+    A state's numbers may add up by chance. So totals have no namesake on the other axis, except
+    the totals there. Where two totals meet, the cell may be empty if the diagonal is not.
     """
-    are_shares = values in (None, "probabilities")
 
-    def is_total(x: np.ndarray, i: int) -> bool:
-        others = x.sum(0) - x[i]
+    def is_total(x: np.ndarray, i: int, name: str, across: np.ndarray) -> bool:
         slack = MOST_SLACK * np.abs(x[i]) if (x % 1).any() else 0
-        return len(x) > 2 and bool((np.abs(others - x[i]) <= slack + 1e-9).all()) and x[i].any()
+        adds_up = (np.abs(x.sum(0) - 2 * x[i]) <= slack + 1e-9).all() and x[i].any()
+        return bool(adds_up) and name not in across
 
     def is_whole(x: np.ndarray) -> bool:
         return any((np.abs(x / whole - 1) <= MOST_SLACK).all() for whole in (1, 100))
 
-    for row, column in (
-        (-1, -1),
-        (0, 0),
-        (-1, 0),
-        (0, -1),
-        (None, -1),
-        (None, 0),
-        (-1, None),
-        (0, None),
-    ):
-        rows, kept = np.ones(len(names), bool), np.ones(len(titles), bool)
-        if row is not None:
-            rows[row] = not is_total(cells, row) or (column is None and names[row] in titles)
-        if column is not None:
-            is_state = (row is None and titles[column] in names) or (
-                are_shares and not is_whole(cells[rows, column])
-            )
-            kept[column] = is_state or not is_total(cells.T, column)
-        if (row is None or not rows.all()) and (column is None or not kept.all()):
+    last_row, last_column = len(names) - 1, len(titles) - 1
+    corners = (last_row, last_column), (0, 0), (last_row, 0), (0, last_column)
+    for row, column in *corners, (None, last_column), (None, 0), (last_row, None), (0, None):
+        rows, kept, full = np.arange(len(names)) != row, np.arange(len(titles)) != column, cells
+        if max(len(names) * (row is not None), len(titles) * (column is not None)) < 3:
+            continue  # Two lines that are alike make no total.
+        if (row, column) in corners and is_blank[row, column] and cells.trace():
+            full = cells + np.outer(~rows, ~kept) * cells[row].sum()
+        if row is not None and not is_total(full, row, names[row], np.array(titles)[kept]):
+            continue
+        if column is None or (
+            is_total(full.T, column, titles[column], np.array(names)[rows])
+            and (values in ("counts", "rates") or is_whole(full[rows, column]))
+        ):
             return rows, kept
     return np.ones(len(names), bool), np.ones(len(titles), bool)
 
@@ -194,15 +176,10 @@ def _with_plain_names(sheet: Sheet) -> Sheet:
     """Without "From" and "To". A title that differs from a row's name only in case is that name."""
     side, titles = sheet.columns[0], sheet.titles[1:]
     names = side.texts()
-    if all(
-        without_direction(x, word) != x
-        for word, xs in (("to", names), ("from", titles))
-        for x in xs
-        if x
-    ):
+    if _all_start_with("to", names) and _all_start_with("from", titles):
         raise InputError(_FROM_ALONG_THE_TOP)
     if not set(names) & set(titles):
-        if all(without_direction(x, "from") != x for x in names if x):
+        if _all_start_with("from", names):
             names = [without_direction(x, "from") for x in names]
         titles = [without_direction(x, "to") for x in titles]
     spellings = collections.Counter(map(spelling_of, names))
@@ -213,11 +190,15 @@ def _with_plain_names(sheet: Sheet) -> Sheet:
     )
 
 
+def _all_start_with(word: str, names: list[str]) -> bool:
+    return all(without_direction(x, word) != x for x in names if x)
+
+
 def _cells_of(
     table: Columns, columns: list[tuple[str, Column]], row_names: set[str]
 ) -> tuple[np.ndarray, list[tuple[str, Column]], str | None, list[str]]:
     """A matrix's numbers, columns, decimal mark and notices. Remarks are left out."""
-    notices = []
+    notices = list(table.sheet.notices)
     while (
         len(columns) > 1
         and columns[-1][0] not in row_names
@@ -226,11 +207,10 @@ def _cells_of(
         notices.append(f"ignored the column {columns.pop()[0]!r}, which holds no numbers.")
     columns = [(title, with_zeros(column)) for title, column in columns]
     mark, empty = decimal_mark_of(column for _, column in columns), table.sheet.empty
-    each = (
-        values_in(f"in column {t!r}, the cell", x, mark, table.fault, empty, signed=True)
-        for t, x in columns
-    )
-    return np.stack(list(each), 1), columns, mark, notices
+    each = [
+        values_in(f"in column {t!r}, the cell", x, mark, table.fault, empty) for t, x in columns
+    ]
+    return np.stack(each, 1), columns, mark, notices
 
 
 def _is_in_percent(cells: np.ndarray) -> bool:

@@ -21,6 +21,9 @@ LEAK = "one_minus_jump_discount"
 
 DECLARED = "state_is_terminal"
 """The column that marks the rows of the states that were declared terminal."""
+ZEROS = "", "-", "–", "—"
+"""The cells of a matrix that count as 0."""
+_RARE_COLUMNS = "idoutcome", *TIMES, LEAK, DECLARED
 _OTHER_TITLES = {
     "state": ("from", "idstatefrom"),
     "next_state": ("to", "idstateto"),
@@ -100,9 +103,8 @@ class Column(NamedTuple):
     def texts(self) -> list[str]:
         if not self.is_numeric:
             return self.distinct
-        return list(
-            map(as_text if self.distinct.dtype.kind == "f" else Numeric, self.distinct.tolist())
-        )
+        convert = as_text if self.distinct.dtype.kind == "f" else Numeric
+        return list(map(convert, self.distinct.tolist()))
 
     def text(self, row: int) -> str:
         cell = self.distinct[self.codes[row]]
@@ -163,16 +165,7 @@ class Wanted(NamedTuple):
     """The columns that a kind of table has."""
 
     required: tuple[str, ...] = "state", "next_state", "probability"
-    optional: tuple[str, ...] = (
-        "action",
-        "reward",
-        "discount",
-        "terminated",
-        "idoutcome",
-        *TIMES,
-        LEAK,
-        DECLARED,
-    )
+    optional: tuple[str, ...] = "action", "reward", "discount", "terminated", *_RARE_COLUMNS
     columns: tuple[tuple[str, str], ...] = ()
     """Each of our titles that the user has mapped to one of the file's, or to "" for none."""
 
@@ -185,6 +178,10 @@ class Wanted(NamedTuple):
         return self._replace(columns=tuple((name, as_text(x)) for name, x in columns.items()))
 
     @property
+    def is_log(self) -> bool:
+        return self.required == LOG.required
+
+    @property
     def reward(self) -> str:
         """The title of the column to read as the reward."""
         return dict(self.columns).get("reward", "reward")
@@ -193,14 +190,12 @@ class Wanted(NamedTuple):
         """For each column that the header has, its positions. Case and spacing do not matter."""
         keys = [key_of(x) or x for x in header]
         given = {name: key_of(title) or title for name, title in self.columns}
+        taken = set(given.values())
         found: dict[str, list[int]] = {}
         for name in self.required + self.optional:
-            usual = (
-                x for x in (key_of(name), *_OTHER_TITLES.get(name, ())) if x not in given.values()
-            )
-            for title in (
-                x for x in ([given[name]] if name in given else usual) if x and x in keys
-            ):
+            usual = [x for x in (key_of(name), *_OTHER_TITLES.get(name, ())) if x not in taken]
+            titles = [given[name]] if name in given else usual
+            for title in (x for x in titles if x and x in keys):
                 found.setdefault(name, [i for i, key in enumerate(keys) if key == title])
         return found
 
@@ -238,21 +233,20 @@ def find_header(readings: Sequence[Rows], wanted: Wanted) -> Header:
     ]
     if complete := [x for x in rows if not wanted.missing(x[2])]:
         # A log needs so few titles that a line above its header may have them too.
-        is_log = wanted.required == LOG.required
-        return max(complete, key=lambda x: is_log and len(wanted.places(x[2])))[0]
+        return max(complete, key=lambda x: wanted.is_log and len(wanted.places(x[2])))[0]
     _, place, cells = max(
         rows, key=lambda x: (len(wanted.places(x[2])), sum(map(bool, x[2]))), default=(0, "", [])
     )
-    if wanted.required != LOG.required:
-        of_a_log = LOG._replace(columns=wanted.columns).places(cells).keys()
-        known = len(of_a_log) + sum(key_of(x) in ("done", "truncated") for x in cells)
-        if "state" in of_a_log and (
-            of_a_log & {"time", "id"} or ("next_state" in of_a_log and known == len(cells))
-        ):
+    if not wanted.is_log:
+        of_a_log = LOG._replace(columns=wanted.columns).places(cells)
+        flags = (i for i, x in enumerate(cells) if key_of(x) in ("done", "truncated"))
+        is_all_known = len(set(flags).union(*of_a_log.values())) == len(cells)
+        has_steps = "next_state" in of_a_log and is_all_known
+        if "state" in of_a_log and (of_a_log.keys() & {"time", "id"} or has_steps):
             question = about_done(cells, wanted)
             raise IsLog(f"{place}: this is a log. Read it with from_log. {question}".strip())
-        for reading in readings:
-            _require_a_header([(place, cells) for place, cells in reading if any(cells)])
+        for lines in readings:
+            _require_a_header([(place, cells) for place, cells in lines if any(cells)])
         for find in (_find_matrix, _find_bare_matrix) * (len(wanted.missing(cells)) > 1):
             for reading, lines in enumerate(readings):
                 if found := find([cells for _, cells in lines]):
@@ -263,15 +257,17 @@ def find_header(readings: Sequence[Rows], wanted: Wanted) -> Header:
 
 
 def _require_a_header(rows: Rows) -> None:
-    """The first two rows of a table with no header have their numbers and names in like places."""
-    kinds = [list(map(looks_like_a_number, cells)) for _, cells in rows[:2]]
-    if len(kinds) == 2 and kinds[0] == kinds[1] and kinds[0][-1] and not all(kinds[0][1:]):
+    """The first two rows of a table with no header have their numbers and names in like places.
+
+    So may two lines of a title, but they are not as wide as the last row.
+    """
+    if len(rows) < 2 or not all(top := rows[0][1]) or len(top) != len(rows[-1][1]):
+        return
+    first, second = ([are_numbers([x]) for x in row] for _, row in rows[:2])
+    if first == second and first[-1] and not all(first[1:]):
         titles = ["state", "action", "next_state", "probability", "reward", "discount"]
-        titles = titles[: len(kinds[0])] if len(kinds[0]) > 3 else titles[:1] + titles[2:4]
-        if all(rows[0][1]):
-            raise InputError(
-                f"{rows[0][0]}: the header is missing. Add titles such as {','.join(titles)}."
-            )
+        listed = ",".join(titles[: len(top)] if len(top) > 3 else titles[:1] + titles[2:4])
+        raise InputError(f"{rows[0][0]}: the header is missing. Add titles such as {listed}.")
 
 
 def about_done(titles: Sequence[str], wanted: Wanted) -> str:
@@ -309,6 +305,11 @@ def looks_like_a_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
+def are_numbers(cells: Sequence[str]) -> bool:
+    """Whether the cells could be the entries of a matrix."""
+    return all(x in ZEROS or looks_like_a_number(x) for x in cells)
+
+
 def without_direction(name: str, word: str = "from|to") -> str:
     """ "From A" and "To A" are both A."""
     return re.sub(rf"(?i)^({word})[\s:_]+", "", name) if type(name) is str else name
@@ -319,10 +320,10 @@ def _find_bare_matrix(rows: list[list[str]]) -> Header | None:
     filled = [(row, cells) for row, cells in enumerate(rows) if sum(map(bool, cells)) > 1]
     for (row, cells), (_, below) in itertools.pairwise(filled):
         side = min(next(i for i, x in enumerate(line) if x) for line in (cells, below))
-        numbers = [x for x in below[side + 1 :] if x not in ("", "-")]
-        if len(cells) == len(below) and all(map(looks_like_a_number, numbers)) and numbers:
-            has_side = not looks_like_a_number(below[side] or "0")
-            if not has_side or all(map(looks_like_a_number, filter(None, cells[side + 1 :]))):
+        numbers = [x for x in below[side + 1 :] if x not in ZEROS]
+        if len(cells) == len(below) and numbers and are_numbers(numbers):
+            has_side = not are_numbers([below[side]])
+            if not has_side or are_numbers(cells[side + 1 :]):
                 return Header(0, row, side, is_bare=True)
     return None
 
@@ -336,10 +337,10 @@ def _find_matrix(rows: list[list[str]]) -> Header | None:
         lacks_corner = any(below[0][len(cells) :]) and len(below[0]) == len(cells) + 1
         cells = [""] * lacks_corner + cells
         for side in range(min(len(cells), _MOST_MARGIN)):
-            if all(map(looks_like_a_number, filter(None, cells[side:]))) and cells[side]:
+            if looks_like_a_number(cells[side]) and are_numbers(cells[side:]):
                 continue  # Only the shape can say whether these are names.
             names = {spelling_of(without_direction(x)) for x in cells[side + 1 :] if x}
-            first = [x for x in below[0][side + 1 :] if x not in ("", "-")]
+            first = [x for x in below[0][side + 1 :] if x not in ZEROS]
             has_numbers = 2 * sum(any(map(str.isdigit, x)) for x in first) > len(first)
             down_the_side = {spelling_of(without_direction(x[side])) for x in below if x[side:]}
             if len(names) > 1 and has_numbers and names & down_the_side:
