@@ -280,7 +280,7 @@ def _template(given: Any, available: Any, discount: Any) -> MDP:
         mdp = MDP(given, 1.0, discount, available)
     else:
         fields = {"reward": 1.0, "discount": discount}
-        if (ends := known_value(given.terminal)) is None or np.any(ends):
+        if (ends := known_value(given.terminal)) is None or np.asarray(ends).any():
             fields["terminal"] = given.terminal
         mdp = given.replace(**fields, **({} if available is None else {"available": available}))
     with host(concrete := is_cheap_to_read(mdp.reward)):

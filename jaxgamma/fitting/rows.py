@@ -140,6 +140,8 @@ def coded(field: str, x: Any, shape: str, kinds: dict[int | None, str]) -> tuple
 
 def _by_trajectory(path: Trajectory) -> Trajectory:
     """As `[N,L]`. A step that could not be taken gets a state that is out of range."""
+    if not path.state.size:
+        raise InputError(f"The trajectories have the shape {path.state.shape}, and so no steps.")
     path = Trajectory(*(xp.asarray(x).reshape(-1, x.shape[-1]) for x in path))
     return path._replace(state=xp.where(xp.isnan(path.discount), -2, path.state))
 
@@ -166,11 +168,13 @@ def choices_of(given: Trajectory, weights: Any, environment: Any) -> tuple[Any, 
                 raise InputError(f"{name} has shape {x.shape}, but the trajectories {shape[:-1]}.")
             return None if x is None else xp.repeat(xp.asarray(x).ravel(), shape[-1])
 
-        steps = xp.arange(shape[-1])[None]  # After a restart, the time is 0 again.
-        is_restart = xp.roll(path.next_state, 1, 1) != path.state
-        began = xp.maximum.accumulate(xp.where(is_restart, steps, 0), axis=1)
         counts = (path.running | (path.state == -2)).ravel()
-        states, actions, time = (x.ravel() for x in (path.state, path.action, steps - began))
+        # A plan goes by the step of the whole trajectory, even after a restart.
+        states, actions, time = (
+            path.state.ravel(),
+            path.action.ravel(),
+            xp.arange(len(counts)) % shape[-1],
+        )
         weights, environment = by_step("weights", weights), by_step("environment", environment)
         if concrete:
             return jax.tree.map(lambda x: x[counts], (states, actions, time, weights, environment))

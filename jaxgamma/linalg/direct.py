@@ -20,7 +20,6 @@ from jaxgamma.linalg.matrix import (
     is_modest,
     is_singular,
     ordinary_horizon,
-    size_floor,
 )
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.plan import SMALL
@@ -62,7 +61,6 @@ def directly(matrix: Any, b: Vector, magnitude: Vector | None, wanted: Any, stuc
     spread = largest(size)[None] * horizon
     if on_host():
         spread = substitute(packed, size[:, None], matrix.transposed)[:, 0]
-        is_sound &= _has_small_residual(matrix, b, sums[0])
     is_settled = is_clean & every(is_sound if stuck is None else is_sound & ~stuck)
     if stuck is not None:
         failed = stuck  # If it is settled, none is.
@@ -85,12 +83,6 @@ def _without_a_branch(entries: Array, b: Vector, magnitude: Vector) -> Series:
     cause = xp.where(some(overflow), Cause.OVERFLOW, xp.where(some(singular), Cause.UNSOLVED, 0))
     cause = xp.where(some(diverges), Cause.DIVERGENCE, cause).astype(xp.int32)
     return Series(found, size, spread, diverges | overflow | singular, cause)
-
-
-def _has_small_residual(matrix: Any, b: Vector, x: Vector) -> States:
-    """The scaling for LAPACK could flush a tiny entry to zero. This shows if that mattered."""
-    allowed = 2 * len(b) * xp.finfo(b.dtype).eps * (xp.abs(b) + matrix.apply(xp.abs(x)))
-    return xp.abs(b + matrix.apply(x) - x) <= allowed + size_floor(b.dtype)
 
 
 def carefully(matrix: Any, b: Vector, magnitude: Vector | None, stuck: States | None) -> Series:

@@ -1,7 +1,7 @@
 """The plan of a call: where it runs, how its linear systems are solved, and how wide its tiles are.
 
-A plan changes how an answer is found, and never which answer is right. The thresholds between
-plans are in this file, and `docs/architecture.md` has a table of them.
+A plan changes how an answer is found, and never which answer is right. The thresholds for
+dense models are in this file, and `docs/architecture.md` has a table of them.
 """
 
 import dataclasses

@@ -90,21 +90,32 @@ def _near_a_reference(
     mdp: MDP, reference: Policy, tau: Array, initial: Array | None, tolerance: Array, limit: Array
 ) -> Solution:
     """The same problem with τ·log(reference) added to the reward."""
-    weights, ends = probabilities(mdp, reference), mdp.terminal[:, None]
-    logs = xp.log(xp.where((weights > 0) & ~ends, weights, 1))
-    reward = nan_where(~(weights > 0).any(1, keepdims=True), mdp.reward + tau * logs, reference)
+    weights, inputs = probabilities(mdp, reference), (mdp, reference, tau)
+    logs = xp.log(xp.where((weights > 0) & ~mdp.terminal[:, None], weights, 1))
+    reward = xp.where((weights > 0).any(1, keepdims=True), mdp.reward + tau * logs, xp.nan)
     shifted = unchecked(mdp, reward=reward, available=weights > 0)
     # The new reward is rounded too. The bound already allows for at least 12 roundings of τ a step.
     wider = stop_gradient(1 + xp.abs(logs).max() / 12)
-    found = _solve_soft(shifted, tau, initial, tolerance / wider, limit)
-    ok, inputs = found.status == Status.OK, (mdp, reference, tau)
-    q = xp.where(
-        mdp.available, masked_backup((mdp, xp.where(ok, found.utility, 0), found.status)), -xp.inf
-    )
-    policy = xp.where(ends & ok, weights, found.policy)
-    return found._replace(
-        q=nan_where(~ok, q, inputs), policy=policy, error_bound=wider * found.error_bound
-    )
+    found = _solve_soft(*stop_gradient((shifted, tau)), initial, tolerance / wider, limit)
+    # The derivatives are attached anew, as an action of probability 0 counts in them.
+    ok = found.status == Status.OK
+    params = mdp, xp.where(ok, weights, 0), xp.where(ok, tau, 1), found.status
+    utility = fixed_point(_tilted_backup, params, xp.where(ok, found.utility, 0))
+    q = xp.where(mdp.available, masked_backup((mdp, utility, found.status)), -xp.inf)
+    arrays = utility, q, _tilted_backup(params, utility)[1].choice
+    failed_as_nan = (nan_where(~ok, x, inputs) for x in arrays)
+    return Solution(*failed_as_nan, found.status, wider * found.error_bound, found.iterations)  # type: ignore[call-arg]
+
+
+def _tilted_backup(params: Any, utility: Array) -> tuple[Array, Any]:
+    """τ·log Σ reference·exp(Q/τ), and the matrix of its policy."""
+    mdp, weights, tau, status = params
+    q = masked_backup((mdp, utility, status))
+    top = stop_gradient(xp.where(weights > 0, q, q.min(1, keepdims=True)).max(1))
+    logits = xp.minimum((q - top[:, None]) / tau, xp.log(xp.finfo(q.dtype).max) / 2)
+    tilted = weights * xp.exp(xp.where(mdp.available, logits, 0))
+    total = xp.where(status == Status.OK, tilted.sum(1), 1)
+    return top + tau * xp.log(total), Followed(discounted(mdp), tilted / total[:, None])
 
 
 def _solve_soft(

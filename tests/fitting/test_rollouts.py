@@ -194,3 +194,24 @@ def test_evidence_takes_solutions_by_name_and_empty_rows_in_terminal_states():
     stochastic = np.eye(4)[best.policy] * (CELLS != "G")[:, None]
     for policy in best, stochastic:
         assert jg.Utilities([policy], best.utility[None]).loss(mdp) < 1e-20
+
+
+def test_a_reference_has_a_derivative_where_its_probability_is_0():
+    def utility(share):
+        one = jg.MDP(np.ones((1, 2, 1)), [[0, 1.0]], 0.5)
+        return jg.solve_soft(one, reference=jnp.array([[1 - share, share]])).utility[0]
+
+    assert_allclose(jax.jit(jax.grad(utility))(0.0), 2 * (np.e - 1))
+
+
+def test_the_times_of_choices_are_those_of_the_plan_even_after_a_restart():
+    mdp = jg.MDP(np.eye(2)[[[0, 1], [1, 1]]], [[0, 1], [0, 0]], 0.9, terminal=1)
+    paths = jg.rollout(KEY, mdp, jg.solve_finite(mdp, 5, temperature=1), 0, 5, restart=True)
+    assert jg.Choices(paths, steps=5).time.tolist() == [0, 1, 2, 3, 4]
+    with pytest.raises(jg.InputError, match="no steps"):
+        jg.Choices(jg.rollout(KEY, mdp, [0, 0], 0, 0))
+
+
+def test_tabular_takes_a_model_that_a_traced_function_closes_over():
+    mdp = world()
+    assert jax.jit(lambda x: jg.tabular(mdp).params["reward"] + x)(1.0).sum() == 80

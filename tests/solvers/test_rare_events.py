@@ -120,3 +120,16 @@ def test_stiff_rates_keep_their_digits_through_every_file():
     assert_allclose(jax.jit(jg.evaluate)(stiff), 50 / 3, rtol=1e-12)
     assert_allclose(jg.solve_total(stiff).utility, 50 / 3, rtol=1e-12)
     assert_allclose(jg.evaluate(stiff.replace(reward=1, discount=0.5)), 2)
+
+
+@pytest.mark.parametrize("size", [4, 30])
+def test_tiny_numbers_survive_lapack_in_float32(size):
+    transition = np.eye(size, dtype=np.float32)
+    transition[0, -1] = 1e-30
+    reward = (np.arange(size) == size - 1).astype(np.float32)
+
+    def first(reward):
+        return jg.evaluate(jg.markov_chain(transition, reward, np.float32(0.5)))[0]
+
+    assert_allclose(jax.jit(first)(reward), 2e-30, rtol=1e-6)
+    assert_allclose(jax.jit(jax.grad(first))(reward)[-1], 2e-30, rtol=1e-6)
