@@ -128,8 +128,9 @@ def _checks_of_the_run(content: Content) -> Iterator[str]:
 
 
 def print_details(console: Console, content: Content) -> None:
-    console.print()
-    print_table(console, coverage_rows(content))
+    for columns in slice(1, 4), slice(4, None):  # As one table, they would be too wide.
+        console.print()
+        print_table(console, [(row[0], *row[columns]) for row in coverage_rows(content)])
     speed = f"Speed: {content['instances_per_second']:,.0f} instances a second, without compiling."
     stated = statements(content)
     outcomes = {True: "caught", False: "NOT caught"}
