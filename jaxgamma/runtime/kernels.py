@@ -40,8 +40,6 @@ class Kernel(Generic[T]):
     takes_plan: bool = False
     """Whether the plan is the first argument of `run`."""
     takes_lanes: bool = True
-    sweeps_alone: bool = False
-    """As in `Call`. This gains 1.6 times for policy iteration."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -94,7 +92,6 @@ class Launch:
             is_traced=True,
             is_shared=is_shared,
             needs=Place.NUMPY if self.kernel.in_numpy else None,
-            sweeps_alone=self.kernel.sweeps_alone,
         )
         plan = make_plan(call, self.forced.place)
         width = min(plan.width, count)

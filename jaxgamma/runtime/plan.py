@@ -158,8 +158,6 @@ class Call(NamedTuple):
     """`NUMPY` or `TRACED`, for a function that is not written on `xp`."""
     steps: int = 1
     """The length of a recursion over time."""
-    sweeps_alone: bool = False
-    """Whether one model may use sweeps. Most kernels factorise it, and so compile sooner."""
 
 
 def make_plan(call: Call, wanted: Place | None = None) -> Plan:
@@ -167,8 +165,7 @@ def make_plan(call: Call, wanted: Place | None = None) -> Plan:
     place = _place(call, wanted)
     if place is Place.CALLBACK:
         return Plan(place, width=call.count)
-    sweeps = call.sweeps_alone and call.platform == "cpu" and call.n_states > MEDIUM
-    if call.storage != Storage.DENSE or (call.count == 1 and not sweeps):
+    if call.storage != Storage.DENSE or call.count == 1:
         return Plan(place, platform=call.platform)
     return Plan(place, *_solver_and_width(call), call.platform)
 

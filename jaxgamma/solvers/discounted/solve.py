@@ -212,7 +212,7 @@ def _with_a_second_look(
     return policy, status, xp.asarray(bound, best.q.dtype)
 
 
-_SOLVE = Kernel(_kernel, OPTIMUM, shares=True, sweeps_alone=True)
+_SOLVE = Kernel(_kernel, OPTIMUM, shares=True)
 
 
 def diverging(mdp: MDP) -> Bool[Array, "... S A"]:
