@@ -248,9 +248,9 @@ def find_header(readings: Sequence[Rows], wanted: Wanted) -> Header:
         for lines in readings:
             _require_a_header([(place, cells) for place, cells in lines if any(cells)])
         for find in (_find_matrix, _find_bare_matrix) * (len(wanted.missing(cells)) > 1):
-            for reading, lines in enumerate(readings):
-                if found := find([cells for _, cells in lines]):
-                    return found._replace(reading=reading)
+            each = enumerate(find([cells for _, cells in lines]) for lines in readings)
+            if found := [x._replace(reading=reading) for reading, x in each if x]:
+                return min(found, key=lambda x: x.row)  # A wrong delimiter may find one lower down.
     absent = wanted.missing(cells)
     advice = " A log of visits has the columns id, time and state instead." * (len(absent) > 1)
     raise InputError(f"{place or 'it is empty'}: {lacking(absent, cells, wanted)}{advice}")

@@ -215,3 +215,8 @@ def test_a_table_of_dicts_may_have_tuples_for_states():
     assert (mdp.states, jg.evaluate(mdp).tolist()) == (("(0, 0)", "(0, 1)"), [2.5, 1])
     with pytest.raises(jg.InputError, match="probability, next_state, reward, terminated"):
         jg.from_gymnasium({0: {0: [(1.0, 0, 1)]}}, 0.5)
+
+
+def test_decimal_commas_are_not_taken_for_the_delimiter(saved):
+    path = saved("from;a;b;c", "a;0,75;0,125;0,125", "b;0,25;0,5;0,25", "c;0,5;0,25;0,25")
+    assert_allclose(jg.load(path).transition[0, 0], [0.75, 0.125, 0.125])
