@@ -6,7 +6,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxgamma.linalg.lanes import every
+from jaxgamma.linalg.lanes import every, some
+from jaxgamma.runtime.plan import SMALL
 from jaxgamma.runtime.backend import dot, on_host, xp
 
 
@@ -35,20 +36,30 @@ def factorise(matrix: Float[Array, "S S"]) -> tuple[Float[Array, "S S"], Bool[Ar
     """L and U, and whether no rows were exchanged. Only then may they be used.
 
     An exchange would lose the exact zeros. Partial pivoting makes none on (I − M)ᵀ when the rows of
-    M sum to at most 1, and seldom when they are dense. Scaling the rows would prevent more of them,
-    but would flush small numbers to zero.
+    M sum to at most 1. For another large M, its rows are scaled by falling powers of two while it
+    is factorised. That favours the diagonal and changes no digit, but L underflows a little sooner.
 
     On a CPU, do not put it under `vmap`. Two batched LAPACK calls can deadlock JAX 0.10.
     """
-    states = np.arange(len(matrix), dtype=np.int32)
-    system = (xp.eye(len(matrix), dtype=matrix.dtype) - matrix).T
-    if on_host():
-        from scipy.linalg import get_lapack_funcs  # Small models do not wait for this import.
+    size, limits = len(matrix), np.finfo(matrix.dtype)
+    states, system = np.arange(size, dtype=np.int32), xp.eye(size, dtype=matrix.dtype) - matrix
+    if size <= SMALL:  # Then the careful way costs little.
+        packed, exchanges = _lu(system.T)
+        return packed, every(exchanges == states)
+    grows = some(dot(matrix, xp.ones_like(matrix[0])) > 1 + size * limits.eps)
+    falling = np.exp2((size - states) * (limits.maxexp // 8) // size).astype(matrix.dtype)
+    scale = xp.where(grows, falling, 1)
+    packed, exchanges = _lu((system * scale[None]).T)
+    is_lower = states[:, None] > states[None]
+    return packed * (xp.where(is_lower, scale[None], 1) * (1 / scale)[:, None]), every(exchanges == states)
 
-        packed, exchanges, _ = get_lapack_funcs("getrf", (system,))(system, overwrite_a=True)
-    else:
-        packed, exchanges, _ = lax.linalg.lu(system)
-    return packed, every(exchanges == states)
+
+def _lu(system: Array) -> tuple[Array, Array]:
+    if not on_host():
+        return lax.linalg.lu(system)[:2]
+    from scipy.linalg import get_lapack_funcs  # Small models do not wait for this import.
+
+    return get_lapack_funcs("getrf", (system,))(system, overwrite_a=True)[:2]
 
 
 def substitute(packed: Array, b: Float[Array, "S R"], transposed: bool) -> Float[Array, "S R"]:

@@ -80,6 +80,8 @@ def with_options(one: Callable[..., T], **options: Any) -> Callable[..., T]:
 ONE_CORE_EACH: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,  # With AVX-512, this gains about a quarter.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",  # This gains up to a half.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # This gains up to a third.
+    "xla_backend_optimization_level": 2,  # Level 3 compiles a quarter longer, and is no faster.
 }
 """For programs with a device on every core, where sharing a kernel among threads only costs."""
 KEEP_NAN: dict[str, Any] = {

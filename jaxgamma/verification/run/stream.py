@@ -52,8 +52,6 @@ _POPULATION_BIT = 24  # Far above those of any index, so that two populations sh
 _SHORT_RUN_WIDTH = 32  # Code that is not optimised gains nothing from more lanes.
 _GPU_WIDTH = 2**14  # Nine tiles this wide fill a GPU, and cost a small run little.
 _COPIES = 12  # Arrays of a model's size that are alive at once, as XLA's memory analysis has it.
-# The program is long, and its sums are too short to gain from the highest level.
-_CPU_COMPILER_OPTIONS = ONE_CORE_EACH | KEEP_NAN | {"xla_backend_optimization_level": 2}
 
 
 Record = bool | Callable[[Any, Any], Mapping[str, Any]]
@@ -266,7 +264,7 @@ _draw_once = bounded_jit(_draw, 1, **KEEP_NAN, **UNOPTIMISED)
 
 def _compile(stream: Stream, tree: Any, given: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
     starts, key = np.zeros(stream.mesh.size, np.int64), jax.eval_shape(key_from_seed, 0)
-    options = _CPU_COMPILER_OPTIONS | (UNOPTIMISED if stream.is_short else {})
+    options = ONE_CORE_EACH | KEEP_NAN | (UNOPTIMISED if stream.is_short else {})
     options = {} if stream.platform == "gpu" else known_options(options)
     program = on_each_device(examine_share(stream), stream.mesh, 4, compiler_options=options)
     arguments = starts, tree.unflatten(given), key, np.int64(0), np.zeros(2, np.int32)
