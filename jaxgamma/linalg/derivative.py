@@ -5,7 +5,6 @@ uses u again, with this same rule attached, so derivatives of every order are ri
 cost does not depend on how many iterations it took to find u.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -21,10 +20,8 @@ from jaxgamma.linalg.matrix import Square
 from jaxgamma.runtime.backend import on_host, xp
 from jaxgamma.runtime.control import each_column
 from jaxgamma.runtime.kernels import Kernel
-from jaxgamma.runtime.plan import Storage
 from jaxgamma.runtime.primitive import tiled
 from jaxgamma.runtime.rules import with_rule
-from jaxgamma.runtime.storage import stored_in
 
 T = TypeVar("T")
 Vector = Float[Array, " S"]
@@ -45,40 +42,6 @@ def series_of(matrix: Square, b: Vector, *, transposed: bool = False) -> Vector:
     return tiled(_SUM, b, matrix.transpose() if transposed else matrix, b)
 
 
-def keeping_factors(kernel: Kernel[Any], like: Array, *args: Any) -> tuple[Any, Factors | None]:
-    """`tiled`, for a kernel that returns its result and the factors of its last matrix.
-
-    Only one dense model keeps its factors, as those of a batch would take too much memory. Under
-    `vmap` they are NaN, and `linear_solve` does not read them.
-    """
-    result, factors = kernel.result, Factors("float S S", "bool")  # type: ignore[arg-type]
-    without = _first_result_of(kernel)
-    if on_host() or stored_in(args).storage != Storage.DENSE:
-        return tiled(without, like, *args), None
-    shape: Any = jax.ShapeDtypeStruct(like.shape, like.dtype)
-    keeping = dataclasses.replace(kernel, result=(result, factors))
-    alone = custom_vmap(lambda *x: tiled(keeping, shape, *x))
-
-    @alone.def_vmap
-    def in_a_batch(_: int, is_batched: Any, *args: Any) -> Any:
-        found = _vmapped(lambda *x: tiled(without, shape, *x), is_batched, args)
-        unknown = Factors(xp.full(shape.shape[:1] * 2, xp.nan, shape.dtype), xp.bool(True))
-        return (found, unknown), (jax.tree.map(lambda _: True, found), Factors(False, False))  # type: ignore[arg-type]
-
-    return alone(*lax.stop_gradient(args))
-
-
-@functools.cache
-def _first_result_of(kernel: Kernel[Any]) -> Kernel[Any]:
-    return dataclasses.replace(
-        kernel, run=functools.wraps(kernel.run)(lambda *x: kernel.run(*x)[0])
-    )
-
-
-def _vmapped(f: Callable[..., T], is_batched: Any, args: Any) -> T:
-    return jax.vmap(f, jax.tree.map(lambda x: 0 if x else None, tuple(is_batched)))(*args)
-
-
 def _solve(transposed: bool, matrix: Square, factors: Factors | None, b: Vector) -> Vector:
     if factors is None:
         return series_of(matrix, b, transposed=transposed)
@@ -95,7 +58,8 @@ def _by_factors(transposed: bool, matrix: Square, factors: Factors, b: Array) ->
     @alone.def_vmap
     def in_a_batch(count: int, is_batched: Any, matrix: Any, factors: Any, b: Array) -> Any:
         if any(jax.tree.leaves(is_batched[:2])):
-            return _vmapped(anew, is_batched, (matrix, factors, b)), True
+            axes = jax.tree.map(lambda x: 0 if x else None, tuple(is_batched))
+            return jax.vmap(anew, axes)(matrix, factors, b), True
         size, columns = b.shape[1:]
         joined = b.swapaxes(0, 1).reshape(size, count * columns)
         found = _by_factors(transposed, matrix, factors, joined)

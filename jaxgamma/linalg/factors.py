@@ -7,8 +7,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.linalg.lanes import every, some
-from jaxgamma.runtime.plan import SMALL
 from jaxgamma.runtime.backend import dot, on_host, xp
+from jaxgamma.runtime.plan import SMALL
 
 
 class Factors(NamedTuple):
@@ -32,6 +32,9 @@ class Factors(NamedTuple):
         return lax.cond(self.is_inverse, by_product, by_substitution)
 
 
+FACTORS = Factors("float S S", "bool")  # type: ignore[arg-type]
+
+
 def factorise(matrix: Float[Array, "S S"]) -> tuple[Float[Array, "S S"], Bool[Array, ""]]:
     """L and U, and whether no rows were exchanged. Only then may they be used.
 
@@ -48,10 +51,10 @@ def factorise(matrix: Float[Array, "S S"]) -> tuple[Float[Array, "S S"], Bool[Ar
         return packed, every(exchanges == states)
     grows = some(dot(matrix, xp.ones_like(matrix[0])) > 1 + size * limits.eps)
     falling = np.exp2((size - states) * (limits.maxexp // 8) // size).astype(matrix.dtype)
-    scale = xp.where(grows, falling, 1)
+    scale, inverse = (xp.where(grows, x, 1) for x in (falling, 1 / falling))
     packed, exchanges = _lu((system * scale[None]).T)
-    is_lower = states[:, None] > states[None]
-    return packed * (xp.where(is_lower, scale[None], 1) * (1 / scale)[:, None]), every(exchanges == states)
+    packed *= xp.where(states[:, None] > states[None], scale[None], 1) * inverse[:, None]
+    return packed, every(exchanges == states)
 
 
 def _lu(system: Array) -> tuple[Array, Array]:

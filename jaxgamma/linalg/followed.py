@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.linalg.direct import directly
 from jaxgamma.linalg.lanes import action_sum, choose
 from jaxgamma.linalg.matrix import Series, Square, floored
-from jaxgamma.linalg.sweeps import by_a_sweep, by_sweeps
+from jaxgamma.linalg.sweeps import by_sweeps, final_sum
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import mark_varying
 from jaxgamma.runtime.plan import PLAIN, Plan, Solver, Storage
@@ -89,7 +89,7 @@ class Followed(Square):
     ) -> Series:
         """Of a dense matrix."""
         if self.plan.sweeps and guess is not None:
-            return by_a_sweep(self, b, floored(b, magnitude), guess, wanted, None)
+            return by_sweeps(self, b, floored(b, magnitude), guess, wanted, None)
         return directly(self, b, magnitude, wanted, None)
 
     def summed(self, b: Float[Array, "S *B"], stuck: Bool[Array, "S *B"]) -> Series:
@@ -98,5 +98,5 @@ class Followed(Square):
             found = self.rows.final_sum(b, self.leak, self.transposed)
             return found._replace(failed=found.failed | self.rows.reaching(stuck, b.dtype))
         if self.plan.sweeps:
-            return by_sweeps(self, b, stuck)
+            return final_sum(self, b, stuck)
         return directly(self, b, None, np.True_, stuck)

@@ -1,19 +1,19 @@
 """Σ Mᵗ b for a large dense matrix that mixes quickly. It has no lanes.
 
-A *sweep* sums a few terms of the series, and extrapolates the rest. Each call of `by_a_sweep`
-improves its guess by one, so that policy iteration wastes no digits on a passing policy. The sum is
-finished when its residual is rounding. A matrix that mixes slowly is solved directly.
+A *sweep* sums a few terms of the series, and extrapolates the rest. Sweeps improve a guess until
+its residual is rounding. A matrix that mixes slowly is solved directly instead.
 """
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.linalg.direct import directly, is_short
 from jaxgamma.linalg.factors import factorise, substitute
+from jaxgamma.linalg.lanes import every, largest, some
 from jaxgamma.linalg.matrix import Series, is_modest
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import across_tile, in_groups, repeat, times, when
@@ -23,7 +23,7 @@ _TERMS, _MORE_TERMS = 5, 160  # Of the series, before the rest is extrapolated.
 _HORIZON_TERMS = 4
 _ROUNDING = 4  # In eps, of the sizes of the terms of a residual.
 _MIXED = 0.001  # The most that the last term may stray from geometric, as a share of the first.
-_MOST_SWEEPS = 32
+_MOST_SWEEPS = 16
 _GPU_GROUP_ENTRIES = 2**22
 
 Vector = Float[Array, " S"]
@@ -41,45 +41,40 @@ def _sweep(matrix: Any, b: Vector, terms: int) -> tuple[Vector, Bool[Array, ""]]
     return so_far + term + last / (1 - ratio), is_mixed
 
 
-def by_a_sweep(
-    matrix: Any, b: Vector, magnitude: Vector | None, guess: Series, wanted: Any, stuck: Any
+class _Sum(NamedTuple):
+    total: Vector
+    residual: Vector
+    size: Vector
+    sweeps_left: Int[Array, ""]
+
+
+def by_sweeps(
+    matrix: Any, b: Vector, magnitude: Vector, guess: Series, wanted: Any, stuck: Any
 ) -> Series:
-    """Like `directly`, but the result may be rough."""
-    plan, sweeps, x = matrix.plan, guess.sweeps, guess.total
-    assert sweeps is not None
-    residual, paid = b + matrix.apply(x) - x, xp.abs(b) if magnitude is None else magnitude
+    """Like `directly`. If sweeps gave up on the matrix of the guess, they are not tried."""
+    terms = _TERMS + _MORE_TERMS // len(b)  # The larger a random model is, the faster it mixes.
     # The rounding of a row's sum grows about as the square root of its length.
     allowed = max(_ROUNDING, math.isqrt(len(b))) * xp.finfo(b.dtype).eps
-    sweeping = wanted & (sweeps >= 0)
-    is_far = sweeping & ~(xp.abs(residual).max() <= 2 * allowed * (paid + xp.abs(x)).max())
-    # A tile finishes together, so that it needs the horizons only once.
-    is_close = sweeping & ~across_tile(lambda x: x.any(0), is_far)
 
-    def finished() -> tuple[Vector, Vector, Array]:
-        size = paid + matrix.apply(xp.abs(x))
-        horizon = _sweep(matrix, xp.ones_like(b), _HORIZON_TERMS)[0]
-        least = (horizon - matrix.apply(horizon)).min()  # Scaled by it, M h ≤ h − 1.
-        is_sound = is_short(horizon / least, matrix.leak) & (horizon > 0) & is_modest(size)
-        is_sound &= xp.abs(residual) <= allowed * size
-        return (
-            size,
-            horizon / least,
-            is_sound.all() & (least > 0.01) & ~xp.any(stuck is not None and stuck),
-        )
+    def improve(old: _Sum) -> _Sum:
+        change, is_mixed = _sweep(matrix, old.residual, terms)
+        x = old.total + change
+        residual, size = b + matrix.apply(x) - x, magnitude + matrix.apply(xp.abs(x))
+        goes_on = is_mixed & some(xp.abs(residual) > allowed * size)
+        return _Sum(x, residual, size, xp.where(goes_on, old.sweeps_left - 1, 0))
 
-    size, horizon, is_exact = plan.when(is_close, finished, (paid + xp.abs(x), b, is_close))
-    terms = _TERMS + _MORE_TERMS // len(b)  # The larger a random model is, the faster it mixes.
-    goes_on = sweeping & ~is_exact
-    change, is_mixed = plan.mostly(
-        goes_on, lambda: _sweep(matrix, residual, terms), (0 * b, goes_on)
-    )
-    count = xp.where(is_exact, 0, sweeps + xp.where(is_close, _MOST_SWEEPS // 4, 1))
-    found = Series.guessed(x + change, plan)._replace(
-        size=size, spread=size.max() * horizon, sweeps=count
-    )
-    gave_up = wanted & ~is_exact & ~(is_mixed & (count < _MOST_SWEEPS))
+    tries, x = wanted & guess.mixes, guess.total
+    first = _Sum(x, b + matrix.apply(x) - x, 0 * b, tries * xp.int32(_MOST_SWEEPS))
+    total, residual, size, _ = repeat(lambda state: state.sweeps_left > 0, improve, first)
+    horizon = _sweep(matrix, xp.ones_like(b), _HORIZON_TERMS)[0]
+    least = -largest(matrix.apply(horizon) - horizon)  # Divided by it, M h ≤ h − 1.
+    is_sound = (xp.abs(residual) <= allowed * size) & is_modest(size) & (least > 0.01)
+    is_sound &= is_short(horizon / least, matrix.leak)
+    found = Series.guessed(total, matrix.plan)
+    found = found._replace(size=size, spread=largest(size) * horizon / least)
+    gave_up = wanted & ~(tries & every(is_sound if stuck is None else is_sound & ~stuck))
     arguments = matrix, b, magnitude, gave_up, stuck, found
-    return plan.when(gave_up, lambda: _a_few_at_a_time(*arguments), found)
+    return matrix.plan.when(gave_up, lambda: _a_few_at_a_time(*arguments), found)
 
 
 def _a_few_at_a_time(matrix: Any, b: Vector, *rest: Any) -> Series:
@@ -90,34 +85,29 @@ def _a_few_at_a_time(matrix: Any, b: Vector, *rest: Any) -> Series:
     def one(matrix: Any, b: Vector, magnitude: Any, wanted: Any, stuck: Any, old: Series) -> Series:
         def solved() -> Series:
             found = directly(matrix.for_solving(plan), b, magnitude, wanted, stuck)
-            return found._replace(sweeps=xp.full_like(found.cause, -1), factors=None)
+            return found._replace(mixes=xp.zeros_like(wanted), factors=None)
 
         return plan.when(wanted, solved, old)
 
     return in_groups(width, one, matrix, b, *rest)
 
 
-def by_sweeps(matrix: Any, b: Vector, stuck: Bool[Array, " S"]) -> Series:
-    """The final sum. If most instances of a shared tile have one M, it is factorised once."""
-    found, is_open = Series.guessed(xp.zeros_like(b), matrix.plan), xp.ones_like(stuck[0])
-    if matrix.plan.solver is Solver.SHARED:
-        first = jax.tree.map(lambda x: across_tile(lambda x: x[0], x), matrix)
-        is_same = (matrix.rows.factor == first.rows.factor).all() & (
-            matrix.choice == first.choice
-        ).all()
-        are_most = across_tile(lambda x: 2 * x.sum(0) > len(x), is_same)
-        total, is_sound = when(are_most, lambda: _by_one_factorisation(first, b), (b, ~is_open))
-        is_open = ~(is_same & is_sound & ~stuck.any())
-        found = found._replace(total=xp.where(is_open, 0, total))
+def final_sum(matrix: Any, b: Vector, stuck: Bool[Array, " S"]) -> Series:
+    """If most instances of a shared tile have one M, it is factorised once."""
+    zeros = Series.guessed(xp.zeros_like(b), matrix.plan)
 
-    def improve(state: tuple[Series, Array]) -> tuple[Series, Array]:
-        new = by_a_sweep(matrix, b, None, *state, stuck)
-        return new, new.is_rough
+    def swept(wanted: Array) -> Series:
+        return by_sweeps(matrix, b, xp.abs(b), zeros, wanted, stuck)
 
-    def swept() -> Series:
-        return repeat(lambda state: state[1], improve, (found, is_open))[0]
-
-    return matrix.plan.when(is_open, swept, found) if matrix.plan.on_gpu else swept()
+    if matrix.plan.solver is not Solver.SHARED:
+        return swept(xp.bool(True))
+    first = jax.tree.map(lambda x: across_tile(lambda x: x[0], x), matrix)
+    is_same = (matrix.rows.factor == first.rows.factor).all()
+    is_same &= (matrix.choice == first.choice).all()
+    are_most = across_tile(lambda x: 2 * x.sum(0) > len(x), is_same)
+    total, is_sound = when(are_most, lambda: _by_one_factorisation(first, b), (b, xp.bool(False)))
+    is_open = ~(is_same & is_sound & ~stuck.any())
+    return matrix.plan.when(is_open, lambda: swept(is_open), zeros._replace(total=total))
 
 
 def _by_one_factorisation(matrix: Any, b: Vector) -> tuple[Vector, Bool[Array, ""]]:

@@ -12,7 +12,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgamma.runtime.batch_axes import count_of, over_batch
-from jaxgamma.runtime.compiling import ONE_CORE_EACH, bounded_jit, kept, known_options, shapes_of
+from jaxgamma.runtime.compiling import (
+    OLDER_EMITTERS,
+    ONE_CORE_EACH,
+    bounded_jit,
+    kept,
+    known_options,
+    shapes_of,
+)
 from jaxgamma.runtime.machine import aligned_empty
 from jaxgamma.runtime.parallel import DEVICES
 from jaxgamma.runtime.placement import snapshot
@@ -40,7 +47,7 @@ def in_chunks(
     tiles = power_of_two(_SHARE_ENTRIES // (width * max(entries, 32)))
     share, varies = width * (tiles if is_cpu else 1), tuple(len(x) == count for x in leaves)
     shapes = shapes_of([jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in leaves])
-    options = known_options(ONE_CORE_EACH | options) if is_cpu else {}
+    options = known_options(ONE_CORE_EACH | OLDER_EMITTERS | options) if is_cpu else {}
     program = kept(_program, one, tree, varies, mesh, width, tuple(options.items()), shapes)
 
     def launch(start: int) -> tuple[list[range], Any]:

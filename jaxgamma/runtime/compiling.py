@@ -89,7 +89,7 @@ KEEP_NAN: dict[str, Any] = {
 }
 """For programs that hold a user's claim. On JAX 0.10, YNNPACK's reductions would drop NaN."""
 OLDER_EMITTERS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
-"""With this, JAX 0.10 compiles in two thirds of the time."""
+"""With this, JAX 0.10 compiles in two thirds of the time, and runs about as fast."""
 UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0, **OLDER_EMITTERS}
 """With these, a program compiles in a third of the time, and runs slowly."""
 

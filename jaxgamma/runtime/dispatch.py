@@ -161,8 +161,7 @@ def _compiled(one: Callable[..., T], rows: Any, call: Call, plan: Plan, mesh: Me
         width = power_of_two(min(2 * max(each, FEW) - 1, width))
     if mesh is None:
         return in_chunks_on_one_gpu(one, rows, width)
-    # With a tile of one, a kernel could not tell that it has a batch.
-    return in_chunks(one, rows, mesh, max(width, 1 if plan.on_gpu else 2), results)
+    return in_chunks(one, rows, mesh, width, results)
 
 
 def _put(whole: Any, index: Any, part: Any) -> Any:

@@ -40,6 +40,12 @@ class Kernel(Generic[T]):
     takes_plan: bool = False
     """Whether the plan is the first argument of `run`."""
     takes_lanes: bool = True
+    factors: Any = None
+    """Like `result`, for a second result of `run` that only derivatives need.
+
+    It is computed for one dense model that is being differentiated. Otherwise it is NaN or None,
+    as the factors of a batch would take too much memory.
+    """
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -53,6 +59,7 @@ class Launch:
     dtype: Any
     forced: Forced
     x64: bool
+    is_differentiated: bool = False
 
     def __repr__(self) -> str:
         return f"{self.kernel.run.__module__}.{self.kernel.run.__name__}{self.tree}"
@@ -63,7 +70,11 @@ class Launch:
             shape = *batch, *(self.sizes["SAK".index(x)] for x in axes)
             return jax.ShapeDtypeStruct(shape, dtype)
 
-        return [described(*spec.split()) for spec in jax.tree.leaves(self.kernel.result)]
+        specs = jax.tree.leaves((self.kernel.result, self.kernel.factors))
+        return [described(*spec.split()) for spec in specs]
+
+    def without_factors(self) -> "Launch":
+        return dataclasses.replace(self, kernel=dataclasses.replace(self.kernel, factors=None))
 
     def in_numpy(self, *leaves: Any) -> list[np.ndarray]:
         """The results for one instance."""
@@ -90,7 +101,8 @@ class Launch:
             platform,
             stored_in(self.tree.unflatten(one)).storage,
             is_traced=True,
-            is_shared=is_shared,
+            is_shared=is_shared and count > 1,
+            keeps_factors=bool(self.kernel.factors),
             needs=Place.NUMPY if self.kernel.in_numpy else None,
         )
         plan = make_plan(call, self.forced.place)
@@ -103,7 +115,8 @@ class Launch:
         return map_stored(lambda matrix: matrix.for_solving(plan), self.tree.unflatten(leaves))
 
     def _run(self, plan: Plan, args: Any) -> list[Any]:
-        return jax.tree.leaves(self.kernel.run(*[plan] * self.kernel.takes_plan, *args))
+        found = self.kernel.run(*[plan] * self.kernel.takes_plan, *args)
+        return jax.tree.leaves(found)[: len(self.results())]
 
     def _with_lanes(self, plan: Plan, *tile: Array) -> list[Array]:
         prepared = over_batch(functools.partial(self._prepare, plan), 1, *tile)

@@ -110,10 +110,6 @@ class Plan:
         is_needed = across_tile(anywhere, anywhere(needed))
         return when(is_needed, lambda: either(needed, slow(), otherwise), otherwise)
 
-    def mostly(self, needed: Bool[Array, "*B"], f: Callable[[], T], otherwise: T) -> T:
-        """Like `when`, for a usual case. A GPU computes it anyway, as a branch makes it wait."""
-        return either(needed, f(), otherwise) if self.on_gpu else self.when(needed, f, otherwise)
-
     def materialize(self, f: Callable[..., T], *args: Any, like: Any = None) -> T:
         """`f(*args)`, computed once and fused with nothing else. This gains 1.5 times on a tile.
 
@@ -158,6 +154,8 @@ class Call(NamedTuple):
     """`NUMPY` or `TRACED`, for a function that is not written on `xp`."""
     steps: int = 1
     """The length of a recursion over time."""
+    keeps_factors: bool = False
+    """Whether a derivative will use the factors of this one model."""
 
 
 def make_plan(call: Call, wanted: Place | None = None) -> Plan:
@@ -165,7 +163,8 @@ def make_plan(call: Call, wanted: Place | None = None) -> Plan:
     place = _place(call, wanted)
     if place is Place.CALLBACK:
         return Plan(place, width=call.count)
-    if call.storage != Storage.DENSE or call.count == 1:
+    may_sweep = call.platform == "cpu" and call.n_states > MEDIUM and not call.keeps_factors
+    if call.storage != Storage.DENSE or (call.count == 1 and not may_sweep):
         return Plan(place, platform=call.platform)
     return Plan(place, *_solver_and_width(call), call.platform)
 

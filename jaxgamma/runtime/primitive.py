@@ -5,6 +5,7 @@ kernel is traced when the program is lowered, by which time the platform and the
 are known. Each operand has the two batch axes of `with_two_axes`.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -23,7 +24,8 @@ from jaxgamma.runtime.batch_axes import along_the_longer_axis, batch_shape_of, w
 from jaxgamma.runtime.control import mark_varying
 from jaxgamma.runtime.kernels import Kernel, Launch
 from jaxgamma.runtime.placement import platform_of
-from jaxgamma.runtime.plan import forced, planned_platform
+from jaxgamma.runtime.plan import Storage, forced, planned_platform
+from jaxgamma.runtime.storage import stored_in
 
 T = TypeVar("T")
 
@@ -35,12 +37,20 @@ def tiled(kernel: Kernel[T], like: Array | jax.ShapeDtypeStruct, *args: Any) -> 
     """
     leaves, tree = jax.tree.flatten(args)
     launch = Launch(kernel, tree, like.shape, like.dtype, forced.value, jax.enable_x64.value)
+    if on_host() or stored_in(args).storage != Storage.DENSE:
+        launch = launch.without_factors()
     if on_host():
         found = launch.in_numpy(*leaves)
-    else:
-        operands = [jnp.asarray(x)[None, None] for x in lax.stop_gradient(leaves)]
+    else:  # A kernel with factors must hear of a derivative. The others are traced faster without.
+        leaves = leaves if launch.kernel.factors else lax.stop_gradient(leaves)
+        operands = [jnp.asarray(x)[None, None] for x in leaves]
         found = [x[0, 0] for x in _tiled.bind(*mark_varying(operands, operands), launch=launch)]
-    return jax.tree.unflatten(jax.tree.structure(kernel.result), found)
+    both = jax.tree.structure((kernel.result, launch.kernel.factors)).unflatten(found)
+    return both if kernel.factors else both[0]
+
+
+def _unknown_factors(launch: Launch, found: list[Array]) -> list[Array]:
+    return [jnp.full(x.shape, jnp.nan, x.dtype) for x in launch.results(1, 1)[len(found) :]]
 
 
 def _on_one_device(launch: Launch, platform: str, *operands: Array) -> list[Array]:
@@ -108,21 +118,22 @@ def _with_one_more_axis(_: Any, operands: Sequence[Array], axes: Any, *, launch:
     pairs = zip(operands, axes, strict=True)
     nested = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
     regrouped, restored = with_two_axes(nested, 3)
-    found = _tiled.bind(*regrouped, launch=launch)
-    return list(map(restored, found)), [0] * len(found)
+    found = list(map(restored, _tiled.bind(*regrouped, launch=launch.without_factors())))
+    factors = _unknown_factors(launch, found)
+    return found + factors, [0] * len(found) + [None] * len(factors)
 
 
 def _no_derivative(operands: Sequence[Array], _: Any, *, launch: Launch) -> Any:
-    found = _tiled.bind(*operands, launch=launch)
+    found = _tiled.bind(*operands, launch=dataclasses.replace(launch, is_differentiated=True))
     return found, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in found]
 
 
 def _run(platform: str | None, *operands: Array, launch: Launch) -> list[Array]:
     with jax.enable_x64(launch.x64):
-        found = _on_every_device(
-            launch, platform or planned_platform(platform_of(operands)), *operands
-        )
-        return mark_varying(found, operands)
+        needed = launch if launch.is_differentiated else launch.without_factors()
+        platform = platform or planned_platform(platform_of(operands))
+        found = _on_every_device(needed, platform, *operands)
+        return mark_varying([*found, *_unknown_factors(launch, found)], operands)
 
 
 _tiled = Primitive("tiled")

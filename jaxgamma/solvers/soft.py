@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.errors import InputError
-from jaxgamma.linalg.derivative import fixed_point, keeping_factors, with_derivatives_of
-from jaxgamma.linalg.factors import Factors
+from jaxgamma.linalg.derivative import fixed_point, with_derivatives_of
+from jaxgamma.linalg.factors import FACTORS, Factors
 from jaxgamma.linalg.followed import Followed
 from jaxgamma.linalg.lanes import best, every, largest, one_hot, some
 from jaxgamma.linalg.matrix import SINGULAR, Series, is_modest
@@ -20,6 +20,7 @@ from jaxgamma.runtime.control import repeat
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.plan import Solver, Storage
+from jaxgamma.runtime.primitive import tiled
 from jaxgamma.solvers.arguments import check_initial, check_limits, check_number
 from jaxgamma.solvers.discounted.problem import Problem, Task, nudge, step_limit, task_of
 from jaxgamma.solvers.discounted.second_look import optimise_closely
@@ -122,7 +123,7 @@ def _solve_soft(
     mdp: MDP, tau: Array, initial: Array | None, tolerance: Array, max_steps: Array
 ) -> Solution:
     given = task_of(mdp), mdp.terminal, tau, initial, tolerance, max_steps
-    found, factors = keeping_factors(_SOLVE, mdp.reward, *given)
+    found, factors = tiled(_SOLVE, mdp.reward, *given)
     ok = found.status == Status.OK
     inputs, tau = (mdp, tau), xp.where(ok, tau, 1)
     utility = fixed_point(_backup, (mdp, tau, found.status), found.utility, factors)
@@ -205,7 +206,7 @@ def _newton(soft: _Soft, guess: Series, is_improved: Array, bonus: float = 0.0) 
         q = problem.paying(xp.where(searching, 0, problem.reward)).backup(new.total)
         value, policy, entropy = soften(q, tau, terminal)
         residual, diverges = value - new.total, some(new.failed)
-        is_steady = every(residual <= 8 * eta * new.size) & ~new.is_rough & ~searching
+        is_steady = every(residual <= 8 * eta * new.size) & ~searching
         quiet = xp.where(is_steady, old.quiet + 1, 0)
         is_done = is_steady & (
             _is_polished(old, new, policy, residual / tau, quiet) | (old.steps + 1 >= max_steps)
@@ -213,7 +214,7 @@ def _newton(soft: _Soft, guess: Series, is_improved: Array, bonus: float = 0.0) 
 
         top, action = best(q)
         switches = top > new.total + 2 * eta * new.size
-        is_hopeless = searching & ~some(switches) & ~new.is_rough
+        is_hopeless = searching & ~some(switches)
         searched = xp.where(switches[:, None], one_hot(action, q.shape[1]), old.policy)
         policy = xp.where(
             diverges, old.policy * ~new.failed[:, None], xp.where(searching, searched, policy)
@@ -225,7 +226,7 @@ def _newton(soft: _Soft, guess: Series, is_improved: Array, bonus: float = 0.0) 
         failure = xp.where(old.is_improved, status_for(new.cause, Status.UNBOUNDED), RUNNING)
         verdict = xp.where(is_done, Status.OK, xp.where(is_hopeless, Status.DIVERGENT, RUNNING))
         status = so_far(xp.where(diverges, failure, verdict), old.steps + 1, max_steps)
-        is_improved = ~(diverges | searching | new.is_rough)
+        is_improved = ~(diverges | searching)
         new = new if old.series.factors else new._replace(factors=None)
         return _State(policy, entropy, is_improved, new, status, old.steps + 1, quiet)
 
@@ -286,7 +287,7 @@ def _first_guess(soft: _Soft, initial: Array | None) -> Series:
     matrix, zeros = soft.problem.matrix, xp.zeros_like(soft.problem.reward[:, 0])
     if initial is not None and xp.issubdtype(initial.dtype, xp.floating):
         utility = xp.where(is_modest(initial), initial, 0)
-    elif matrix.storage == Storage.DENSE and not matrix.plan.sweeps:
+    elif matrix.storage == Storage.DENSE:
         utility = extrapolated(lambda u: soft.softened(u)[0], zeros, matrix.plan)
     else:
         utility = zeros
@@ -331,4 +332,4 @@ def _error_bound(soft: _Soft, series: Series) -> Float[Array, "*B"]:
     return xp.where(every(holds(1) & holds(-1)), 2 * largest(width + eta * xp.abs(utility)), xp.inf)
 
 
-_SOLVE = Kernel(_kernel, OPTIMUM, shares=True)
+_SOLVE = Kernel(_kernel, OPTIMUM, shares=True, factors=FACTORS)

@@ -31,13 +31,13 @@ def test_an_error_of_1e_9_in_a_public_function_is_caught(monkeypatch, name, way)
 
 @pytest.mark.slow
 def test_an_error_in_the_sweeps_is_caught(monkeypatch):
-    right = sweeps.by_a_sweep
+    right = sweeps.by_sweeps
 
     def wrong(matrix, b, *rest):
         return right(matrix, b * (1 + 1e-9), *rest)
 
     for module in sweeps, followed:
-        monkeypatch.setattr(module, "by_a_sweep", wrong)
+        monkeypatch.setattr(module, "by_sweeps", wrong)
     jax.clear_caches()
     found = failures()
     jax.clear_caches()

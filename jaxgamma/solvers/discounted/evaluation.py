@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.linalg.dense import Dense
-from jaxgamma.linalg.derivative import fixed_point, keeping_factors
+from jaxgamma.linalg.derivative import fixed_point
 from jaxgamma.linalg.direct import invert
+from jaxgamma.linalg.factors import FACTORS
 from jaxgamma.linalg.followed import Followed
 from jaxgamma.model.batches import joint_batch_shape, run
 from jaxgamma.model.dynamics import discounted, is_valid, require_rows, total_over_a_step
@@ -73,7 +74,7 @@ def _evaluate(mdp: MDP, policy: Policy, prefix: Policy | None) -> Array:
 
 def chain_utility(chain: Chain) -> tuple[Float[Array, " S"], Bool[Array, " S"]]:
     """The utility, with zeros where it is undefined, and where that is."""
-    (utility, undefined), factors = keeping_factors(_SUM, chain.reward, chain)
+    (utility, undefined), factors = tiled(_SUM, chain.reward, chain)
     return fixed_point(_backup, (chain, undefined), utility, factors), undefined
 
 
@@ -82,7 +83,7 @@ def _sum_rewards(chain: Chain) -> Any:
     return (xp.where(found.failed, 0, found.total), found.failed), found.factors
 
 
-_SUM = Kernel(_sum_rewards, ("float S", "bool S"), shares=True)
+_SUM = Kernel(_sum_rewards, ("float S", "bool S"), shares=True, factors=FACTORS)
 
 
 def _backup(params: tuple[Chain, Array], utility: Array) -> tuple[Array, Followed]:
