@@ -6,10 +6,13 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.linalg import lu_factor
 
 import jaxgamma as jg
 from benchmarks.compiling import PROGRAMS
+from jaxgamma.linalg.factors import factorise, substitute
 from jaxgamma.runtime import compiling, dispatch, machine
+from jaxgamma.runtime.backend import host
 
 
 @pytest.mark.slow
@@ -85,3 +88,30 @@ def test_a_device_that_reports_no_memory_is_taken_for_a_small_one():
     device = mock.Mock(**{"memory_stats.return_value": {"bytes_limit": 0}})
     with mock.patch.object(jax, "local_devices", return_value=[device]):
         assert getattr(machine.device_memory, "__wrapped__", machine.device_memory)() == 2**33
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_lapack_exchanges_no_rows_of_a_growing_matrix_and_keeps_tiny_numbers(on_host):
+    rng, size = np.random.default_rng(0), 60
+    weights, later = np.exp(0.3 * rng.normal(size=size)), rng.permutation(size)
+    matrix = np.eye(size)[later] * (0.9 * weights / weights[later])[:, None]
+    assert (lu_factor((np.eye(size) - matrix).T)[1] != np.arange(size)).any()
+    b = 1e-290 * rng.uniform(1, 2, (size, 1))
+    with host(on_host):
+        packed, is_clean = factorise(matrix)
+        found = [substitute(packed, b, transposed) for transposed in (False, True)]
+    assert is_clean
+    for x, m in zip(found, (matrix, matrix.T), strict=True):
+        assert_allclose(x, np.linalg.solve(np.eye(size) - m, b), rtol=1e-12)
+
+
+def test_one_large_model_has_the_same_utility_with_and_without_a_derivative():
+    """Without one it is found by sweeps, and with one by factors that are kept."""
+    mdp, policy = jg.random_mdp(jax.random.key(0), 50, 2), np.zeros(50, int)
+
+    def total(reward):
+        return jg.evaluate(mdp.replace(reward=reward), policy).sum()
+
+    value, slope = jax.jit(jax.value_and_grad(total))(mdp.reward)
+    assert_allclose(slope[:, 0], jg.successor(mdp, policy).sum(0), rtol=1e-11)
+    assert_allclose([value, jax.jit(total)(mdp.reward)], total(mdp.reward), rtol=1e-11)

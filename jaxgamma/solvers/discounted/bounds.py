@@ -24,6 +24,7 @@ from jaxgamma.solvers.discounted.problem import Problem
 from jaxgamma.solvers.discounted.ties import Best
 
 _LOOSEST = 1024  # In η times the spread. A larger bound is worth another direction.
+_TO_SPARE = 1.01  # XLA computes the room twice, and its roundings may differ.
 _SPARE_TURNS, _MOST_TURNS = 32, 1024
 
 
@@ -39,7 +40,7 @@ def proved(problem: Problem, need: Array, direction: Array, ahead: Array) -> Flo
     """The bound that a positive `direction` gives, or inf. `ahead` is K times that direction."""
     eta = problem.rounding
     room = (1 - eta) * direction[:, None] - (1 + eta) * ahead
-    multiple = (1 + eta) * largest(xp.where(room > 0, need / room, 0), 2)
+    multiple = _TO_SPARE * largest(xp.where(room > 0, need / room, 0), 2)
     holds = every((need <= multiple * room) & (multiple > 0), 2)
     return xp.where(holds, 2 * (1 + eta) * multiple * largest(direction), xp.inf)
 
