@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxgamma.errors import InputError
+from jaxgamma.runtime.plan import Plan, Solver, planned_platform
 
 THREEFRY = "threefry2x32"
 
@@ -59,7 +60,7 @@ def _draw(
     transform: Callable[[Array], Array], key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike
 ) -> Array:
     """`transform` of numbers that are uniform on the multiples of 2⁻²³ in [0, 1)."""
-    # One long axis is vectorised better than several short ones, and gives the same numbers. The
-    # barrier keeps XLA from moving the reshape in front of the transform.
-    levels = jax.random.uniform(repeatable(key), (math.prod(shape),), np.float32)
-    return lax.optimization_barrier(transform(levels.astype(dtype))).reshape(shape)
+    # One long axis is vectorised better than several short ones, and gives the same numbers.
+    levels = jax.random.uniform(repeatable(key), (math.prod(shape),), np.float32).astype(dtype)
+    plan = Plan(solver=Solver.LANES, platform=planned_platform())
+    return plan.materialize(transform, levels, like=levels).reshape(shape)

@@ -50,6 +50,7 @@ from jaxgamma.verification.run.population import Population
 _TILES = 9  # In one call on one device, at least. It takes far longer than its dispatch.
 _POPULATION_BIT = 24  # Far above those of any index, so that two populations share no key.
 _SHORT_RUN_WIDTH = 32  # Code that is not optimised gains nothing from more lanes.
+_TINY = 64  # Entries. Up to this many, a tile of four times the kernels' width gains 1.6 times.
 _GPU_WIDTH = 2**14  # Nine tiles this wide fill a GPU, and cost a small run little.
 _COPIES = 12  # Arrays of a model's size that are alive at once, as XLA's memory analysis has it.
 
@@ -100,9 +101,10 @@ class Stream:
         """With the tiles that suit the platform. They do not depend on the number of instances."""
         if self.platform == "gpu":  # There, one program serves short runs and long ones.
             return dataclasses.replace(self, width=min(self.plan.width, _GPU_WIDTH), is_short=False)
-        return dataclasses.replace(
-            self, width=min(self.plan.width, _SHORT_RUN_WIDTH) if self.is_short else self.plan.width
-        )
+        if self.is_short:
+            return dataclasses.replace(self, width=min(self.plan.width, _SHORT_RUN_WIDTH))
+        is_tiny = self.n_states**2 * self.n_actions <= _TINY
+        return dataclasses.replace(self, width=self.plan.width * (4 if is_tiny else 1))
 
     @property
     def tiles(self) -> int:
