@@ -96,7 +96,7 @@ class Dense(Matrix):
         def least(x: Array) -> Array:
             return functools.reduce(xp.minimum, (x[..., j, :] for j in range(len(x))))
 
-        return (self.plan.materialize(least, entries, like=self.factor) >= 0).all((0, 1))
+        return (self.plan.materialize(least, entries) >= 0).all((0, 1))
 
     def series(self, b: Array, *options: Any, **named: Any) -> Series:
         return Followed(self).series(b, *options, **named)

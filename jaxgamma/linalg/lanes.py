@@ -76,9 +76,7 @@ def _in_lanes(matrix: Array, x: Array, factor: Array | None, plan: Plan) -> Arra
         found = add_up(matrix[..., j, :] * x[j][(None,) * (matrix.ndim - 2)] for j in range(len(x)))
         return found if factor is None else factor * found
 
-    like = x if matrix.ndim == 3 else factor
-    is_alike = like is not None and like.dtype == jnp.result_type(matrix, x)
-    return plan.materialize(product, matrix, x, factor, like=like if is_alike else None)
+    return plan.materialize(product, matrix, x, factor)
 
 
 def matmul(

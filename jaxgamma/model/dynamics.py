@@ -23,7 +23,7 @@ def is_valid(mdp: MDP) -> Bool[Array, ""]:
 
 def is_sound_pair(mdp: MDP) -> Bool[Array, "S A"]:
     sound = (mdp.discount >= 0) & (mdp.discount < xp.inf)
-    return (sound.all() if sound.ndim > 2 else sound) & (xp.abs(mdp.reward) < xp.inf)
+    return (sound.all(-1) if sound.ndim > 2 else sound) & (xp.abs(mdp.reward) < xp.inf)
 
 
 def is_contracting(mdp: MDP) -> Bool[Array, ""]:

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -120,8 +119,8 @@ class Launch:
 
     def _with_lanes(self, plan: Plan, *tile: Array) -> list[Array]:
         prepared = over_batch(functools.partial(self._prepare, plan), 1, *tile)
-        wide = jax.tree.map(lambda x: _move(x, 0, -1, plan), prepared)
-        return [_move(x, -1, 0, plan) for x in self._run(plan, mark_varying(wide, tile))]
+        wide = jax.tree.map(lambda x: _rotated(x, -1, plan), prepared)
+        return [_rotated(x, 1, plan) for x in self._run(plan, mark_varying(wide, tile))]
 
     def _without_lanes(self, plan: Plan, *tile: Array) -> list[Array]:
         def one(*leaves: Array) -> list[Array]:
@@ -134,13 +133,10 @@ class Launch:
         return over_batch(one, 1, *tile)
 
 
-def _move(x: Array, source: int, destination: int, plan: Plan) -> Array:
-    def moved(flat: Array) -> Array:
-        return jnp.moveaxis(flat.reshape(x.shape), source, destination)
-
+def _rotated(x: Array, shift: int, plan: Plan) -> Array:
+    """With the first axis moved to the end if `shift` is −1, and the last to the front if 1."""
     if x.ndim < 2:
         return x
     # Flat, the result has one possible layout, so the transposition happens here and only here.
-    flat = x.ravel()
-    found = plan.materialize(lambda flat: moved(flat).ravel(), flat, like=flat)
-    return found.reshape(jax.eval_shape(moved, flat).shape)
+    flat = plan.materialize(lambda x: x.transpose(np.roll(range(x.ndim), shift)).ravel(), x)
+    return flat.reshape(np.roll(x.shape, shift))

@@ -110,22 +110,26 @@ class Plan:
         is_needed = across_tile(anywhere, anywhere(needed))
         return when(is_needed, lambda: either(needed, slow(), otherwise), otherwise)
 
-    def materialize(self, f: Callable[..., T], *args: Any, like: Any = None) -> T:
+    def materialize(self, f: Callable[..., T], *args: Any) -> T:
         """`f(*args)`, computed once and fused with nothing else. This gains 1.5 times on a tile.
 
         XLA's CPU compiler would otherwise fuse it into every consumer, compute it once for each,
         and often vectorise it along the wrong axis. JAX 0.10 drops `optimization_barrier` before
         fusing, but nothing is fused across a conditional. Its other branch, which is never taken,
-        needs a kernel of its own unless it can return an array `like` the result.
+        needs a kernel of its own unless it can return an argument of the result's size.
         """
         if self.platform != "cpu" or self.solver is Solver.LAPACK:
             return f(*args)
         traced = jax.jit(f)
 
+        def stand_in(result: Any) -> Array:
+            for x in jax.tree.leaves(args):
+                if (x.size, x.dtype) == (result.size, result.dtype):
+                    return x.reshape(result.shape)
+            return lax.empty(result.shape, result.dtype)
+
         def never() -> T:
-            shapes = traced.eval_shape(*args)
-            empty = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), shapes)
-            return mark_varying(empty if like is None else like, args)
+            return mark_varying(jax.tree.map(stand_in, traced.eval_shape(*args)), args)
 
         return lax.cond(lax.optimization_barrier(np.True_), lambda: traced(*args), never)
 

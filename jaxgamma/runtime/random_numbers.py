@@ -63,4 +63,4 @@ def _draw(
     # One long axis is vectorised better than several short ones, and gives the same numbers.
     levels = jax.random.uniform(repeatable(key), (math.prod(shape),), np.float32).astype(dtype)
     plan = Plan(solver=Solver.LANES, platform=planned_platform())
-    return plan.materialize(transform, levels, like=levels).reshape(shape)
+    return plan.materialize(transform, levels).reshape(shape)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxgamma.model.mdp import MDP
 from jaxgamma.runtime.backend import xp
+from jaxgamma.runtime.control import highest
 from jaxgamma.verification.claims.check import Findings, Verdict
 
 SHARES = {
@@ -43,7 +44,7 @@ def properties_of(model: Any, found: Findings) -> Properties:
             discount, (model.transition > 0) & model.available[..., None]
         )
         low, high = _ends(discount, used, -1)
-        ranges["discount"] = jnp.stack([low.min(), high.max()])
+        ranges["discount"] = jnp.stack([-highest(-low), highest(high)])
         ranges["reward"] = jnp.stack(_ends(model.reward, model.available, None))
         features["discount_above_one"] = ranges["discount"][1] > 1
         features["discount_by_next_state"] = (low < high).any()
@@ -52,7 +53,8 @@ def properties_of(model: Any, found: Findings) -> Properties:
 
 
 def _ends(x: Float[Array, "..."], where: Array, axis: int | None) -> tuple[Array, Array]:
-    return x.min(axis, where=where, initial=jnp.inf), x.max(axis, where=where, initial=-jnp.inf)
+    low = -highest(-x, axis, where=where, initial=-jnp.inf)
+    return low, highest(x, axis, where=where, initial=-jnp.inf)
 
 
 Ranges = Mapping[str, Sequence[float]]
