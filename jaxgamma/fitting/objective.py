@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxgamma.errors import InputError
@@ -17,7 +17,7 @@ from jaxgamma.fitting.parametric import KNOWN, Parametric, Table
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.policy import is_deterministic
 from jaxgamma.runtime.backend import xp
-from jaxgamma.runtime.compiling import bounded_jit
+from jaxgamma.runtime.compiling import QUICKLY_COMPILED, bounded_jit
 from jaxgamma.runtime.placement import snapshot
 from jaxgamma.runtime.user_functions import FrozenFunction, freeze
 
@@ -49,15 +49,17 @@ class Objective:
     def penalty_of(self, params: Any) -> Array | int:
         return 0 if self.penalty is None else self.penalty(params)
 
-    @bounded_jit
+    @functools.partial(bounded_jit, **QUICKLY_COMPILED)
     def with_gradient(self, x: Float[Array, " N"]) -> tuple[Array, Array]:
         """At a vector of the parameters. By default, a plain fit compiles little else."""
         return jax.value_and_grad(lambda x: self(self.unravel(x)).astype(x.dtype))(x)
 
-    @bounded_jit
     def model_at(self, x: Float[Array, " N"]) -> tuple[MDP, Any]:
         """The model, and its parameters."""
-        return self.build(params := self.unravel(x)), params
+        params = self.unravel(x)
+        return self.build(params) if isinstance(self.build, Table) else _built(
+            self.build, params
+        ), params
 
     @bounded_jit
     def held_out_loss(self, x: Float[Array, " N"]) -> Float[Array, ""]:
@@ -83,6 +85,9 @@ class Objective:
             return sum(each, jnp.asarray(self.penalty_of(params)))
 
         return loss
+
+
+_built = bounded_jit(operator.call)
 
 
 def _total_loss(terms: Terms, mdp: MDP) -> Float[Array, ""]:
@@ -145,13 +150,24 @@ def objective_of(
             raise InputError("penalty must be a function from the parameters to one number.")
     build: Any = model.build
     build = build if isinstance(build, Table) else freeze(_OfFittedPart(build, params), fitted)
-    return Objective(build, terms, _unravel_of(fitted), penalty, held_out), fitted
+    leaves, tree = jax.tree.flatten(fitted)
+    unravel = _Unravel(tree, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
+    return Objective(build, terms, unravel, penalty, held_out), fitted
 
 
-def _unravel_of(params: Any) -> Callable[[Array], Any]:
-    found = []
-    jax.eval_shape(lambda x: found.append(ravel_pytree(x)[1]), params)  # Nothing is compiled.
-    return found[0]
+@dataclasses.dataclass(frozen=True)
+class _Unravel:
+    """The inverse of `raveled`. It compiles nothing for a NumPy vector."""
+
+    tree: Any
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+
+    def __call__(self, x: Array) -> Any:
+        ends = np.cumsum([leaf.size for leaf in self.leaves])
+        return self.tree.unflatten(
+            x[end - leaf.size : end].reshape(leaf.shape).astype(leaf.dtype)
+            for leaf, end in zip(self.leaves, ends, strict=True)
+        )
 
 
 def raveled(params: Any) -> Float[Array, " N"]:

@@ -1,6 +1,7 @@
 """Models with parameters."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +22,7 @@ from jaxgamma.model.naming import by_labels, by_state, features_by_pair
 from jaxgamma.model.transitions import form_of
 from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.batch_axes import over_batch
-from jaxgamma.runtime.compiling import bounded_jit
+from jaxgamma.runtime.compiling import UNOPTIMISED, bounded_jit
 from jaxgamma.runtime.machine import require_memory
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import broadcast, cast, is_cheap_to_read, known_value, to_device
@@ -140,7 +141,7 @@ class Table:
     features: Float[Array, "S A F"] | None
     discount: str = dataclasses.field(metadata={"static": True})
 
-    @bounded_jit
+    @functools.partial(bounded_jit, **UNOPTIMISED)
     def __call__(self, params: dict[str, Array]) -> MDP:
         mdp, reward = self.template, params["reward"]
         if self.features is not None:

@@ -4,6 +4,7 @@ A parameter's unit is the change that moves the model by about 1, where discount
 count as they are and rewards count in a unit of their own: that of the evidence.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from jaxgamma.fitting.objective import Objective
 from jaxgamma.fitting.saddle import Probe
 from jaxgamma.model.mdp import unchecked
 from jaxgamma.runtime.backend import in_jax, xp
-from jaxgamma.runtime.compiling import bounded_jit
+from jaxgamma.runtime.compiling import UNOPTIMISED, bounded_jit
 from jaxgamma.runtime.control import either, norm, repeat
 
 _SATURATED = 100  # A unit that has grown by this factor belongs to a saturated parameter.
@@ -109,7 +110,7 @@ def _noise(like: Array, number: Any) -> Array:
     return ((scrambled * np.uint32(2246822519) >> 8) / 2**23 - 1).astype(like.dtype)
 
 
-@bounded_jit
+@functools.partial(bounded_jit, **UNOPTIMISED)
 def _units_at(objective: Objective, x: Float[Array, " N"]) -> Float[Array, " N"]:
     return units(objective, objective.unravel(x))
 

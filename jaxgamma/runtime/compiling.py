@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxgamma.runtime.placement import platform_of, untransformed
+
 T = TypeVar("T")
 
 _MOST_PROGRAMS = 32
@@ -53,12 +55,17 @@ def shapes_of(args: Any) -> Any:
 
 
 def bounded_jit(f: Callable[..., T], n_static: int = 0, **options: Any) -> Callable[..., T]:
-    """`jax.jit(f)`, whose programs are `kept`. The first `n_static` arguments are static."""
+    """`jax.jit(f)`, whose programs are `kept`. The first `n_static` arguments are static.
+
+    The options are for XLA, and count only in a plain call on a CPU.
+    """
 
     @functools.wraps(f)
     def call(*args: Any) -> T:
         static, arrays = args[:n_static], args[n_static:]
-        return kept(_jit, f, static, tuple(options.items()), shapes_of(arrays))(*arrays)
+        is_tuned = options and untransformed() and platform_of(arrays) == "cpu"
+        chosen = tuple(options.items()) if is_tuned else ()
+        return kept(_jit, f, static, chosen, shapes_of(arrays))(*arrays)
 
     return call
 
@@ -90,6 +97,8 @@ KEEP_NAN: dict[str, Any] = {
 """For programs that hold a user's claim. On JAX 0.10, YNNPACK's reductions would drop NaN."""
 OLDER_EMITTERS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
 """With this, JAX 0.10 compiles in two thirds of the time, and runs about as fast."""
+QUICKLY_COMPILED: dict[str, Any] = {"xla_backend_optimization_level": 1, **OLDER_EMITTERS}
+"""With these, a program compiles in about half the time, and runs nearly as fast."""
 UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0, **OLDER_EMITTERS}
 """With these, a program compiles in a third of the time, and runs slowly."""
 

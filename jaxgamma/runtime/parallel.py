@@ -1,5 +1,6 @@
 """Spreads a batch over this machine's devices."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -38,22 +39,15 @@ def parallel(f: Callable[P, T]) -> Callable[P, T]:
         if not (batch := getattr(first and first[0], "batch_shape", batch)[:1]):
             raise InputError("parallel needs a first argument with a leading batch axis.")
         leaves, tree = jax.tree.flatten(snapshot((args, kwargs)))
-        mesh = local_mesh(platform := platform_of(first))
+        mesh = local_mesh(platform_of(first))
         arrays = [_placed(x, batch[0], mesh) if _is_data(x) else None for x in leaves]
         # With its type, because `jit` would take the constants 1 and True for the same.
         constants = tuple(None if _is_data(x) else (x, type(x)) for x in leaves)
-        if not untransformed():
-            # A caller's own mesh cannot be left in the middle of a program, so it places the work.
-            in_a_mesh = not jax.sharding.get_abstract_mesh().empty
-            return (
-                f(*args, **kwargs)
-                if in_a_mesh
-                else _call_traced(f, tree, constants, batch, mesh, arrays)
-            )
-        with jax.set_mesh(None):
-            return (_call_tuned if platform == "cpu" else _call_traced)(
-                f, tree, constants, batch, mesh, arrays
-            )
+        # A caller's own mesh cannot be left in the middle of a program, so it places the work.
+        if not untransformed() and not jax.sharding.get_abstract_mesh().empty:
+            return f(*args, **kwargs)
+        with jax.set_mesh(None) if untransformed() else contextlib.nullcontext():
+            return _call(f, tree, constants, batch, mesh, arrays)
 
     return spread
 
@@ -80,6 +74,7 @@ def _placed(x: Any, count: int, mesh: Mesh) -> Any:
     return jax.device_put(np.asarray(x) if is_viewable else x, sharding)
 
 
+@functools.partial(bounded_jit, n_static=5, **ONE_CORE_EACH)
 def _call(
     f: Callable[..., T], tree: Any, constants: Any, batch: tuple[int], mesh: Mesh, arrays: list[Any]
 ) -> T:
@@ -91,10 +86,6 @@ def _call(
     leaves = [c[0] if x is None else shard(x) for x, c in zip(arrays, constants, strict=True)]
     args, kwargs = tree.unflatten(leaves)
     return f(*args, **kwargs)
-
-
-_call_traced = bounded_jit(_call, 5)
-_call_tuned = bounded_jit(_call, 5, **ONE_CORE_EACH)
 
 
 def on_each_device(f: Callable[..., T], mesh: Mesh, n_shared: int, **options: Any) -> Any:

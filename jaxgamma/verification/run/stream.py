@@ -30,7 +30,7 @@ from jaxgamma.runtime.compiling import (
 )
 from jaxgamma.runtime.machine import free_memory, require_memory
 from jaxgamma.runtime.parallel import local_mesh, on_each_device
-from jaxgamma.runtime.placement import cast, default_platform, untransformed
+from jaxgamma.runtime.placement import cast, default_platform
 from jaxgamma.runtime.plan import PLAIN, Call, Plan, make_plan, planned_platform
 from jaxgamma.runtime.random_numbers import key_from_seed
 from jaxgamma.runtime.tiles import map_tiles
@@ -145,8 +145,7 @@ class Stream:
             cast(self.population.number, np.int32),
         )
         bare = Stream((), self.population, self.n_states, self.n_actions, platform="any")
-        draw = _draw_once if untransformed() and self.platform == "cpu" else _draw
-        return draw(bare, self.given, key_from_seed(seed), *numbers)
+        return _draw_once(bare, self.given, key_from_seed(seed), *numbers)
 
     def chunks(self, seed: int, start: int, stop: int, variant: int = 0) -> Iterator[Chunk]:
         """`start` is a multiple of `share`."""
