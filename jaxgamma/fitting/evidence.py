@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -395,23 +394,32 @@ class Segments(Likelihood):
     def _utilities(self, mdp: MDP) -> list[Float[Array, " N"]]:
         """The return of the better and of the worse side of each row."""
         mdp = _environments(mdp)[0]
+        state, action, following, weight = self._weighted_steps(mdp)
+        paid = jnp.where(state < 0, 0, step_reward(mdp, state, action, following))
+        return list((weight * paid).sum(2))
 
-        return [
-            (weight * jnp.where(state < 0, 0, step_reward(mdp, state, action, following))).sum(1)
-            for state, action, following, weight in self._weighted_steps(mdp)
-        ]
+    def _weighted_steps(self, mdp: MDP) -> tuple[Array, Array, Array, Array]:
+        """The states, actions and next states, and the discount of each reward, as `[2,N,L]`."""
+        length, sides = max(self.better.shape[1], self.worse.shape[1]), (self.better, self.worse)
 
-    def _weighted_steps(self, mdp: MDP) -> Iterator[tuple[Array, Array, Array, Array]]:
-        """For each side: the states, actions and next states, and the discount of each reward."""
-        for steps, seen in zip((self.better, self.worse), self._following, strict=True):
-            state, action, model = steps[..., 0], steps[..., 1], mdp
-            following = xp.concatenate([state[:, 1:], xp.full_like(state[:, :1], -1)], 1)
-            if seen is not None and mdp.ends is not None:  # It was seen not to end.
-                model = unchecked(mdp, discount=discount_if_going_on(unchecked(mdp, _originals={})))
-            discounts = step_discount(model, state[:, :-1], action[:, :-1], state[:, 1:])
-            so_far = xp.cumprod(xp.where(state[:, 1:] < 0, 1, discounts), 1)
-            weight = xp.concatenate([xp.ones_like(state[:, :1], so_far.dtype), so_far], 1)
-            yield state, action, following if seen is None else seen, weight
+        def joined(*each: Array) -> Array:
+            padding = [((0, 0), (0, length - x.shape[1])) for x in each]
+            return xp.stack(
+                [xp.pad(x, n, constant_values=-1) for x, n in zip(each, padding, strict=True)]
+            )
+
+        state, action = (joined(*(x[..., i] for x in sides)) for i in range(2))
+        pairs = zip(sides, self._following, strict=True)
+        following = joined(*(x[:, 1:, 0] if seen is None else seen for x, seen in pairs))
+        steps = state[..., :-1], action[..., :-1], state[..., 1:]
+        discounts, is_seen = step_discount(mdp, *steps), [x is not None for x in self._following]
+        if any(is_seen) and mdp.ends is not None:  # Such a side was seen not to end.
+            going_on = step_discount(
+                unchecked(mdp, discount=discount_if_going_on(mdp, as_given=False)), *steps
+            )
+            discounts = xp.where(xp.reshape(xp.array(is_seen), (2, 1, 1)), going_on, discounts)
+        so_far = xp.cumprod(xp.where(steps[2] < 0, 1, discounts), 2)
+        return state, action, following, xp.pad(so_far, ((0, 0), (0, 0), (1, 0)), constant_values=1)
 
 
 def _picked(x: Array, *places: Array) -> Array:
@@ -511,14 +519,11 @@ class Choices(Likelihood):
         ]
 
     def _log_likelihood(self, mdp: MDP) -> Array:
-        mdp, (environment, *pair) = _environments(mdp), self._places()
-        places: tuple[Any, ...]
+        environment, *pair = self._places()
         if self.steps is None:
-            q, places = solve_soft(mdp).q, (environment, *pair)
+            q, places = solve_soft(mdp).q, pair
         else:
-            q, places = (
-                solve_finite(mdp, self.steps, temperature=1).q,
-                (environment, self.time, *pair),
-            )
+            q, places = solve_finite(mdp, self.steps, temperature=1).q, [self.time, *pair]
+        places = [environment, *places] if mdp.batch_shape else places
         log_policy = jax.nn.log_softmax(jnp.where(jnp.isnan(q), 0, q))
-        return jnp.where(jnp.isnan(q), jnp.nan, log_policy)[places]
+        return jnp.where(jnp.isnan(q), jnp.nan, log_policy)[tuple(places)]

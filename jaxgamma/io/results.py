@@ -109,7 +109,7 @@ def _ending_and_discount(mdp: MDP, *steps: np.ndarray) -> tuple[np.ndarray, np.n
         model = unchecked(mdp, discount=jnp.asarray(x))
         return np.asarray(step_discount(model, *map(jnp.asarray, steps)))
 
-    discount = at_the_steps(discount_if_going_on(unchecked(mdp, _originals={})))
+    discount = at_the_steps(discount_if_going_on(mdp, as_given=False))
     return 0 * discount if mdp.ends is None else at_the_steps(mdp.ends), discount
 
 

@@ -17,7 +17,7 @@ from jaxgamma.io.sheet import DECLARED, LEAK, TIMES, as_text, spelling_of
 from jaxgamma.model.arrays import as_array, require_count
 from jaxgamma.model.dynamics import require_rows
 from jaxgamma.model.labels import check_names, labels, notice_of_terminal_states
-from jaxgamma.model.mdp import MDP, remembering, timed, unchecked
+from jaxgamma.model.mdp import MDP, remembering, timed
 from jaxgamma.model.rates import from_rates
 from jaxgamma.model.replacement import UNKNOWN, discount_if_going_on
 from jaxgamma.model.timing import Timing
@@ -174,7 +174,7 @@ def table_columns(mdp: MDP) -> dict[str, list[Any]]:
     paid = mdp._originals.get("reward", mdp.reward)
     reward: Any = paid if paid.shape == rows.probability.shape else mdp.reward
     reward = np.where(reward == UNKNOWN, 0, reward)  # A new terminal state's return has none.
-    discount = discount_if_going_on(unchecked(mdp, _originals={}))
+    discount = discount_if_going_on(mdp, as_given=False)
     numbers = (steps.pick(x).astype(float).tolist() for x in (rows.probability, reward, discount))
     columns = dict(zip(_COLUMNS, [*names, *numbers], strict=True))
     if mdp._declared is not None and mdp._declared.any():

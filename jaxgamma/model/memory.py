@@ -10,7 +10,7 @@ import numpy as np
 from jaxgamma.errors import InputError
 from jaxgamma.model.dynamics import require_rows
 from jaxgamma.model.labels import check_names, count_axes, labels
-from jaxgamma.model.mdp import MDP, timed, unchecked
+from jaxgamma.model.mdp import MDP, timed
 from jaxgamma.model.naming import by_labels
 from jaxgamma.model.replacement import discount_if_going_on
 
@@ -75,7 +75,7 @@ def with_memory(
         if given is None:
             x = getattr(environment, name)
             if name == "discount" and environment.ends is not None:
-                x = discount_if_going_on(unchecked(environment, _originals={}))
+                x = discount_if_going_on(environment, as_given=False)
             return jnp.repeat((x if x.ndim == 3 else x[..., None])[None], n_memories, 0)
         x = as_numbers(name, given)
         if x.ndim > 4 or any(n not in (1, m) for n, m in zip(x.shape, full, strict=False)):

@@ -75,11 +75,14 @@ def closed_where(unavailable: Array, reward: Array, mdp: Model) -> Array:
     return jnp.where(rows.spread(unavailable), -jnp.inf, reward)
 
 
-def discount_if_going_on(mdp: Model) -> Array:
-    """The constructor's `discount`, before `ends` took its share. It is 0 for a certain end."""
+def discount_if_going_on(mdp: Model, as_given: bool = True) -> Array:
+    """The constructor's `discount`, before `ends` took its share. It is 0 for a certain end.
+
+    Unless `as_given`, it has the shape of the stored one.
+    """
     if mdp.ends is None:
         return mdp.discount
-    if "discount" in mdp._originals:
+    if as_given and "discount" in mdp._originals:
         return mdp._originals["discount"]
     ends, rows = mdp.ends, form_of(mdp.transition).rows
     ends = rows.spread(ends) if rows and ends.ndim < mdp.discount.ndim else ends
