@@ -102,8 +102,8 @@ verify(claims= *instances *n_states *n_actions *seed= *models= *inputs= *record=
 with_memory(environment update *reward= *discount= *memories=)
 """
 OPTIONS = {
-    "solve": "model --discount --json --criterion --max-steps --steps --reward --sheet --csv "
-    "--columns --values --encoding --interval --time-format",
+    "solve": "model --json --csv --columns --values --interval --time-format --encoding --sheet "
+    "--discount --criterion --max-steps --steps --reward",
     "chain": "model --json --csv --columns --values --interval --time-format --encoding --sheet",
     "verify": "models --instances --states --actions --seed --models --discount --claim --exact "
     "--details --json --records --table --plot --violations --checkpoint --coordinator "

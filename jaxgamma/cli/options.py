@@ -1,15 +1,23 @@
-"""The commands' arguments, and the checks that need no JAX."""
+"""The commands' arguments, and the checks that need no JAX. Each docstring is a command's help."""
 
 import dataclasses
 import enum
 import importlib.util
 import re
 from pathlib import Path
+from typing import Any
+
+import typer
 
 from jaxgamma.cli.output import check_destination
 from jaxgamma.errors import InputError
 
 _PICTURES = ".png", ".pdf", ".svg"
+_CLAIMS = (
+    "In place of the default claims: theorem-2, theorem-3, theorem-4, theorem-4-as-printed, "
+    "theorem-4-converse, theorem-5, theorem-6, theorem-7, section-4.9 or section-5.1. "
+    "Repeat for more."
+)
 
 
 class Criterion(enum.StrEnum):
@@ -24,19 +32,37 @@ class PopulationOption(enum.StrEnum):
     BOTH = "both"
 
 
+def _option(metavar: str | None, text: str, *names: str, default: Any = None, **more: Any) -> Any:
+    return typer.Option(default, *names, metavar=metavar, help=text, **more)
+
+
+def _finite(value: float | None) -> float | None:
+    if value is not None and not 0 <= value < float("inf"):
+        raise typer.BadParameter(f"{value} is not a finite number, 0 or more.")
+    return value
+
+
+_JSON = _option("FILE", "Also write JSON. Give - for standard output.", "--json")
+_DISCOUNT = _option("X", "One discount, in place of the model's own.", callback=_finite)
+
+
 @dataclasses.dataclass(frozen=True)
 class FileOptions:
-    """Of a command that reads one model, and may write its answer."""
+    """Describe a Markov chain: its classes, its long run, and where and when it is absorbed."""
 
-    model: str
-    json: str | None
-    csv: Path | None
-    sheet: str | None
-    columns: list[str] | None
-    values: str | None
-    encoding: str | None
-    interval: str | None
-    time_format: str | None
+    model: str = typer.Argument(metavar="FILE", help="A matrix, a table or a log.")
+    json: str | None = _JSON
+    csv: Path | None = _option("FILE", "Also write a row for each state.")
+    columns: list[str] | None = _option(
+        "OURS=THEIRS", "A column's title, as in state=location. Repeat for more."
+    )
+    values: str | None = _option("KIND", "What the numbers are: probabilities, counts or rates.")
+    interval: str | None = _option(
+        "GAP", 'For a log, the gap that is one step: 1, "1 month" or any.'
+    )
+    time_format: str | None = _option("FORMAT", "That of a log's times, such as %d/%m/%Y.")
+    encoding: str | None = _option("NAME", "That of a text file, such as cp1251.")
+    sheet: str | None = _option("NAME", "The sheet to read from a workbook.")
 
     def __post_init__(self) -> None:
         written = [str(x) for x in (self.json, self.csv) if x is not None]
@@ -61,11 +87,24 @@ class FileOptions:
 
 @dataclasses.dataclass(frozen=True)
 class SolveOptions(FileOptions):
-    discount: float | None
-    criterion: Criterion
-    max_steps: int | None
-    steps: int | None
-    reward: str
+    """Print each state's optimal utility and action, in float64.
+
+    MODEL is an .npz archive, or a CSV, TSV or .xlsx table. A table has the columns state,
+    next_state, probability and reward, and optionally action and discount. It may also be a log
+    of steps, from which the model is estimated.
+    """
+
+    model: str = typer.Argument(metavar="MODEL", help="A file, or an example such as cliff.")
+    discount: float | None = _DISCOUNT
+    criterion: Criterion = typer.Option(
+        Criterion.DISCOUNTED,
+        help="What to maximise. discounted is the discounted sum of rewards. total is the "
+        "expected total reward, in which a loop that pays nothing is worth 0. average is the "
+        "long-run reward for each unit of time, and ignores the discount.",
+    )
+    max_steps: int | None = _option("N", "The limit on rounds of policy iteration.", min=1)
+    steps: int | None = _option("N", "End the process after N steps.", min=1)
+    reward: str = _option("COLUMN", "The table's column to take as the reward.", default="reward")
 
     def __post_init__(self) -> None:
         if self.criterion == Criterion.AVERAGE and (self.steps or self.discount is not None):
@@ -77,25 +116,49 @@ class SolveOptions(FileOptions):
 
 @dataclasses.dataclass(frozen=True)
 class VerifyOptions:
-    models: list[str]
-    instances: int | None
-    states: int | None
-    actions: int | None
-    seed: int
-    population: PopulationOption | None
-    discount: float | None
-    claims: list[str]
-    exact: int | None
-    details: bool
-    json: str | None
-    records: Path | None
-    table: Path | None
-    plot: Path | None
-    violations: Path
-    checkpoint: Path | None
-    coordinator: str | None
-    processes: int | None
-    rank: int | None
+    """Check Theorems 4, 6 and 7 of Pitis (2019), in float64.
+
+    With no MODEL, the theorems are checked on random models of every family. With no options, the
+    models are small. --instances alone uses three sizes. With a MODEL, they are checked on that
+    model under many policies and values of gamma. If a long run is interrupted, the same command
+    resumes it.
+    """
+
+    models: list[str] | None = typer.Argument(
+        None, metavar="[MODEL]...", help="Files, or examples such as cliff."
+    )
+    instances: int | None = _option("N", "The total number of instances.", min=1)
+    states: int | None = _option("S", "States of each random model.", min=1)
+    actions: int | None = _option("A", "Actions of each random model.", min=1)
+    seed: int = _option(
+        "K", "The seed from which every instance is drawn.", default=0, min=0, max=2**63 - 1
+    )
+    population: PopulationOption | None = _option(
+        None, "The population of random models. With no options, both are used.", "--models"
+    )
+    discount: float | None = _DISCOUNT
+    claims: list[str] | None = _option("NAME", _CLAIMS, "--claim")
+    exact: int | None = _option(
+        "N", "Recheck in fractions every violation, and N instances of each other verdict.", min=0
+    )
+    details: bool = _option(
+        None, "Also print the statements, ranges and versions.", "--details", default=False
+    )
+    json: str | None = _JSON
+    records: Path | None = _option("FILE", "Also write a CSV row for each instance and claim.")
+    table: Path | None = _option("FILE", "Also write the report as a table: .md or .tex.")
+    plot: Path | None = _option("FILE", "Also draw error against conditioning.")
+    violations: Path = _option(
+        "DIR", "Where violations are saved.", default=Path("violations"), file_okay=False
+    )
+    checkpoint: Path | None = _option(
+        "FILE", "Where progress is kept, and resumed from.", dir_okay=False
+    )
+    coordinator: str | None = _option(
+        "HOST:PORT", "For a run on several machines: where process 0 listens."
+    )
+    processes: int | None = _option("P", "How many processes share the run.", min=1)
+    rank: int | None = _option("R", "The number of this process, from 0.", min=0)
 
     def __post_init__(self) -> None:
         if self.models and (self.states or self.actions):
@@ -132,5 +195,5 @@ class VerifyOptions:
             paths = {Path(x).resolve() for x in written}
             if len(paths) < len(written):
                 raise InputError("Two of the files to be written are the same file.")
-            if paths & {Path(x).resolve() for x in self.models}:
+            if paths & {Path(x).resolve() for x in self.models or ()}:
                 raise InputError("One of the files to be written is a MODEL. Give it another name.")

@@ -182,15 +182,13 @@ _CLEARLY = 1e-9  # Total reward is recommended where it is better by this share.
 
 def answer(mdp: MDP, options: SolveOptions) -> Content:
     """Every key is there under every criterion, and is null where it does not apply."""
-    found = (_finite_horizon if options.steps else _CRITERIA[options.criterion])(mdp, options)
-    always: dict[str, Any] = {
-        "radius": None,
-        "admissible": None,
-        "diverging": {},
-        "hint": None,
-        "steps": options.steps,
-        "plan": None,
-    }
+    if options.steps or options.criterion == Criterion.DISCOUNTED:
+        found = (_finite_horizon if options.steps else _discounted)(mdp, options)
+    else:
+        solver: Any = solve_total if options.criterion == Criterion.TOTAL else solve_average
+        found = _solution(mdp, jax.device_get(solver(mdp, max_steps=options.max_steps)))
+    always: Content = {"radius": None, "admissible": None, "diverging": {}, "hint": None}
+    always |= {"steps": options.steps, "plan": None}
     heading = {"format_version": FORMAT_VERSION, "criterion": options.criterion.value}
     return heading | always | found | {"terminal": terminal_states(mdp)}
 
@@ -218,14 +216,6 @@ def _solution(mdp: MDP, found: Solution | Average) -> Content:
         "error_bound": _finite(found.error_bound),
         "iterations": int(found.iterations),
     }
-
-
-def _total(mdp: MDP, options: SolveOptions) -> Content:
-    return _solution(mdp, jax.device_get(solve_total(mdp, max_steps=options.max_steps)))
-
-
-def _average(mdp: MDP, options: SolveOptions) -> Content:
-    return _solution(mdp, jax.device_get(solve_average(mdp, max_steps=options.max_steps)))
 
 
 def _finite_horizon(mdp: MDP, options: SolveOptions) -> Content:
@@ -278,10 +268,3 @@ def _what_total_adds(mdp: MDP, found: Solution, options: SolveOptions) -> str | 
         f"better: {total[best] + 0.0:.10g} at state {labels(mdp.states, mdp.n_states)[best]}. "
         "For that, use --criterion total."
     )
-
-
-_CRITERIA = {
-    Criterion.DISCOUNTED: _discounted,
-    Criterion.TOTAL: _total,
-    Criterion.AVERAGE: _average,
-}

@@ -21,19 +21,22 @@ from jaxgamma.cli.report import (
     write_table,
 )
 from jaxgamma.errors import InputError
+from jaxgamma.io.archive import write_archive
 from jaxgamma.io.atomic import replacing
 from jaxgamma.model.dynamics import require_rows
 from jaxgamma.model.labels import notice_of_terminal_states
 from jaxgamma.model.mdp import MDP
 from jaxgamma.model.stacking import expanded
+from jaxgamma.runtime.random_numbers import repeatable
 from jaxgamma.text import printable
-from jaxgamma.verification.claims.check import Verdict
+from jaxgamma.verification.claims.case import prospect_of
+from jaxgamma.verification.claims.check import Verdict, judge
 from jaxgamma.verification.claims.exact import MAX_STATES, RESIDUALS, ExactVerdict, recheck_exactly
-from jaxgamma.verification.run.plan import Job, by_name, plan
+from jaxgamma.verification.claims.paper import paper_claims
+from jaxgamma.verification.run.plan import BUILT_IN, Job, by_name, plan
 from jaxgamma.verification.run.processes import ProcessGroup
 from jaxgamma.verification.run.report import Report
 from jaxgamma.verification.run.runner import run
-from jaxgamma.verification.run.violations import recheck, save_violations
 
 Found = dict[str, tuple[MDP, dict[str, np.ndarray]]]
 
@@ -66,7 +69,7 @@ def run_verify(options: VerifyOptions, processes: ProcessGroup) -> int:
 def _prepare(options: VerifyOptions) -> tuple[Found, list[Job]]:
     """All that can be refused is refused here."""
     claims = by_name(options.claims or None)
-    found = {name: find_model(name, options.discount) for name in options.models}
+    found = {name: find_model(name, options.discount) for name in options.models or ()}
     jobs = choose_jobs(options, {name: model for name, (model, _) in found.items()})
     plan(claims, jobs)
     if options.exact is not None:
@@ -225,3 +228,30 @@ def _print_exact(console: Console, report: Report, found: dict[str, dict[str, An
     for name, lists in found.items():
         if report[name].violated and any(lists.values()) and not lists[ExactVerdict.COUNTEREXAMPLE]:
             console.print(f"No violation of {name} is exact: the fault is in floating point.")
+
+
+def save_violations(report: Report, folder: Path) -> dict[str, Path]:
+    """Save each claim's worst violation: the model, its key, and the policy and γ drawn from it."""
+    saved = {}
+    for name, tally in report.items():
+        unexpected = tally.violated and not report._statements[name].expected_to_fail
+        if unexpected and tally.worst_index is not None:
+            model, key = report.instance(tally.worst_index, name)
+            policy, gamma, _ = prospect_of(model, key)
+            # The other claims change the model before they draw.
+            drawn = {"policy": policy, "gamma": gamma} if name in paper_claims else {}
+            size = f"{model.n_states}x{model.n_actions}"
+            saved[name] = folder / f"{name}-{size}-seed{report.seed}-{tally.worst_index}.npz"
+            folder.mkdir(parents=True, exist_ok=True)
+            key_data = jax.random.key_data(key)
+            write_archive(saved[name], model, claim=name, key=key_data, **drawn)
+    return saved
+
+
+def recheck(model: MDP, extras: dict[str, np.ndarray]) -> tuple[str, Verdict, float] | None:
+    """A saved violation's claim, verdict and error over tolerance here. None for a plain model."""
+    name = str(extras.get("claim"))
+    if name not in BUILT_IN or "key" not in extras:
+        return None
+    verdict, ratio = judge(name, BUILT_IN[name](model, repeatable(extras["key"])))
+    return name, Verdict(int(verdict)), float(ratio)

@@ -278,10 +278,8 @@ class Preferences(Likelihood):
         starts: Any = None,
     ) -> None:
         fields = _pairs(better, worse, "N,2", {1: "state"} if starts is None else {}, weights)
-        prospects, (starts, labels) = (
-            _prospects(policies, prefix),
-            detach_labels("starts", starts, 1),
-        )
+        prospects = _prospects(policies, prefix)
+        starts, labels = detach_labels("starts", starts, 1)
         starts = None if starts is None else 1.0 * jnp.asarray(as_array("starts", starts))
         labels += fields["_labels"] + prospects["_labels"]
         vars(self).update(fields | prospects, starts=starts, _labels=labels)
@@ -519,11 +517,11 @@ class Choices(Likelihood):
         ]
 
     def _log_likelihood(self, mdp: MDP) -> Array:
-        environment, *pair = self._places()
-        if self.steps is None:
-            q, places = solve_soft(mdp).q, pair
+        environment, *places = self._places()
+        if self.time is None or self.steps is None:
+            q = solve_soft(mdp).q
         else:
-            q, places = solve_finite(mdp, self.steps, temperature=1).q, [self.time, *pair]
+            q, places = solve_finite(mdp, self.steps, temperature=1).q, [self.time, *places]
         places = [environment, *places] if mdp.batch_shape else places
         log_policy = jax.nn.log_softmax(jnp.where(jnp.isnan(q), 0, q))
         return jnp.where(jnp.isnan(q), jnp.nan, log_policy)[tuple(places)]

@@ -49,7 +49,7 @@ class Objective:
     def penalty_of(self, params: Any) -> Array | int:
         return 0 if self.penalty is None else self.penalty(params)
 
-    @functools.partial(bounded_jit, **QUICKLY_COMPILED)
+    @functools.partial(bounded_jit, options=QUICKLY_COMPILED)
     def with_gradient(self, x: Float[Array, " N"]) -> tuple[Array, Array]:
         """At a vector of the parameters. By default, a plain fit compiles little else."""
         return jax.value_and_grad(lambda x: self(self.unravel(x)).astype(x.dtype))(x)
@@ -69,10 +69,8 @@ class Objective:
         """The loss that the optimiser sees: the whole, or an unbiased estimate from a minibatch."""
         if self.batch_size is None or self.key is None:
             return self
-        size, keys = (
-            self.batch_size,
-            jax.random.split(jax.random.fold_in(self.key, step), len(self.terms)),
-        )
+        size = self.batch_size
+        keys = jax.random.split(jax.random.fold_in(self.key, step), len(self.terms))
 
         def estimate(term: Any, key: PRNGKeyArray, mdp: MDP) -> Array:
             if not isinstance(term, Evidence) or term._n_rows() <= size:

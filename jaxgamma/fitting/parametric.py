@@ -71,10 +71,8 @@ def admissible_discount(transition: Any, logits: Any, log_weights: Any) -> Float
     pairs = mdp.reward.shape[-2:]
     if count_axes(logits) < 2:
         logits = by_state(mdp, logits, "logits")[..., None]
-    logits, log_weights = (
-        by_labels(mdp, logits, "logits", "S A"),
-        by_state(mdp, log_weights, "log_weights"),
-    )
+    logits = by_labels(mdp, logits, "logits", "S A")
+    log_weights = by_state(mdp, log_weights, "log_weights")
     try:
         shape = np.broadcast_shapes(mdp.reward.shape, logits.shape, (*log_weights.shape, 1))
     except ValueError:
@@ -141,7 +139,7 @@ class Table:
     features: Float[Array, "S A F"] | None
     discount: str = dataclasses.field(metadata={"static": True})
 
-    @functools.partial(bounded_jit, **UNOPTIMISED)
+    @functools.partial(bounded_jit, options=UNOPTIMISED)
     def __call__(self, params: dict[str, Array]) -> MDP:
         mdp, reward = self.template, params["reward"]
         if self.features is not None:
@@ -171,10 +169,8 @@ class Table:
         ahead = over_batch(lambda m: discounted(m).apply(weights), acts.ndim - 2, scaled)
         ahead = ahead.reshape(-1, *acts.shape[-2:])
         if self.discount == "state":
-            ahead, log_contraction = (
-                ahead.swapaxes(1, 2).reshape(-1, len(weights), 1),
-                log_contraction[:, None],
-            )
+            ahead = ahead.swapaxes(1, 2).reshape(-1, len(weights), 1)
+            log_contraction = log_contraction[:, None]
         ahead = _smooth_maximum(ahead, log_contraction)
         discount = _discount(jnp.exp(log_contraction), weights, ahead)
         return unchecked(mdp, reward=reward, discount=times(going_on, discount))

@@ -51,7 +51,7 @@ def coefficients(mdp: MDP, evidence: Any, used: np.ndarray) -> tuple[np.ndarray,
 def _of_segments(mdp: MDP, segments: Segments) -> tuple[np.ndarray, np.ndarray]:
     visits = np.zeros((2, len(segments.better), *mdp.reward.shape))
     state, action, _, weight = segments._weighted_steps(mdp)
-    at = np.nonzero(state >= 0)
+    at: Any = np.nonzero(state >= 0)
     np.add.at(visits, (*at[:2], state[at], action[at]), weight[at])
     if not np.isfinite(visits).all():
         raise InputError

@@ -17,12 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxgamma.errors import InputError
 from jaxgamma.fitting.evidence import Preferences, Segments, Utilities, prospect_utilities
-from jaxgamma.fitting.feasibility import (
-    System,
-    by_least_squares,
-    exact_values,
-    strict_order,
-)
+from jaxgamma.fitting.feasibility import System, by_least_squares, exact_values, strict_order
 from jaxgamma.fitting.prospects import coefficients, sides_of
 from jaxgamma.linalg.derivative import with_derivatives_of
 from jaxgamma.model.arrays import as_array

@@ -170,11 +170,9 @@ def choices_of(given: Trajectory, weights: Any, environment: Any) -> tuple[Any, 
 
         counts = (path.running | (path.state == -2)).ravel()
         # A plan goes by the step of the whole trajectory, even after a restart.
-        states, actions, time = (
-            path.state.ravel(),
-            path.action.ravel(),
-            xp.arange(len(counts)) % shape[-1],
-        )
+        states = path.state.ravel()
+        actions = path.action.ravel()
+        time = xp.arange(len(counts)) % shape[-1]
         weights, environment = by_step("weights", weights), by_step("environment", environment)
         if concrete:
             return jax.tree.map(lambda x: x[counts], (states, actions, time, weights, environment))

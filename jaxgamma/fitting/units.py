@@ -110,7 +110,7 @@ def _noise(like: Array, number: Any) -> Array:
     return ((scrambled * np.uint32(2246822519) >> 8) / 2**23 - 1).astype(like.dtype)
 
 
-@functools.partial(bounded_jit, **UNOPTIMISED)
+@functools.partial(bounded_jit, options=UNOPTIMISED)
 def _units_at(objective: Objective, x: Float[Array, " N"]) -> Float[Array, " N"]:
     return units(objective, objective.unravel(x))
 

@@ -60,10 +60,8 @@ def read_delimited(path: PathLike, wanted: Wanted, encoding: str | None) -> Shee
     ]
     header = find_header(readings, wanted)
     start, delimiter = header.row + 1, _DELIMITERS[header.reading]
-    titles, body = (
-        readings[header.reading][header.row][1],
-        content[len("".join(top[:start]).encode()) :],
-    )
+    titles = readings[header.reading][header.row][1]
+    body = content[len("".join(top[:start]).encode()) :]
     columns, numbers = _read_body(body, delimiter, len(titles), start)
     sheet = collect(header, titles, columns, numbers, "line", start)
     for column in columns[(header.side or 0) + len(sheet.columns) :]:

@@ -15,7 +15,7 @@ from jaxgamma.linalg.iterative import SPARE_TERMS, Iterative
 from jaxgamma.linalg.matrix import Cause, Series, floored
 from jaxgamma.linalg.refinement import sum_by_refinement
 from jaxgamma.linalg.sparse_lu import Factors, Fill, factorise, foresee, spreads_fast, sum_directly
-from jaxgamma.runtime.threads import in_blocks
+from jaxgamma.runtime.machine import in_blocks
 
 _TRIAL_SWEEPS = 64  # The sweeps that a Krylov method gets before a heavy factorisation.
 _FITS_IN_FULL = 5000  # Up to this many states, LAPACK is the faster where fill is heavy.

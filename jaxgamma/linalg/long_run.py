@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float
 
+from jaxgamma.linalg.derivative import linear_solve
+from jaxgamma.linalg.matrix import Matrix
 from jaxgamma.runtime.backend import dot, xp
 from jaxgamma.runtime.control import highest, times
 
@@ -102,3 +104,23 @@ def gain_and_bias(cycles: Cycles, reward: Vector, duration: Vector) -> tuple[Vec
     gain = cycles.rate(reward, duration)
     bias = xp.where(cycles.roots, 0, cycles.until_root(reward - duration * gain))
     return gain, bias - cycles.rate(duration * bias, duration)
+
+
+def differentiable_cycles(moves: Matrix, roots: Bool[Array, " S"], like: Vector) -> Cycles:
+    """By linear solves, which suit every form of matrix, but lose digits if it mixes slowly."""
+    cut = moves.scale(xp.ones_like(like), (~roots).astype(like.dtype))
+
+    def summed(x: Vector) -> Vector:
+        return linear_solve(cut, x)
+
+    return Cycles(roots, summed, summed, lambda x: summed(moves.apply(xp.where(roots, x, 0))))
+
+
+def differentiable_long_run(
+    moves: Matrix, roots: Bool[Array, " S"], start: Vector, duration: Vector
+) -> Vector:
+    ones = xp.ones_like(start)
+    cut = moves.scale(ones, ones * ~roots)
+    arrivals = moves.transpose().apply(linear_solve(cut, start, transposed=True))
+    each_cycle = xp.where(roots, arrivals, 0) / linear_solve(cut, duration)
+    return linear_solve(cut, each_cycle, transposed=True) * duration

@@ -17,8 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.linalg.lanes import best, every, first_true, some
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import repeat
-from jaxgamma.runtime.plan import Plan, Storage
-from jaxgamma.runtime.storage import Stored
+from jaxgamma.runtime.plan import Plan, Storage, Stored
 
 SINGULAR = 16
 """A radius within this many eps of 1 is 1 up to rounding, and counts as divergent."""

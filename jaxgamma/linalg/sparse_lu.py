@@ -18,18 +18,8 @@ from jaxtyping import Float
 from scipy.sparse import block_array, csc_array, csgraph, eye_array
 from scipy.sparse.linalg import spilu
 
-from jaxgamma.linalg.graph import (
-    Graph,
-    Rows,
-    States,
-    classes,
-    keeping,
-    only,
-    reaching,
-    row_numbers,
-    stays_within,
-    whole_classes,
-)
+from jaxgamma.linalg import graph
+from jaxgamma.linalg.graph import Graph, Rows, States
 from jaxgamma.linalg.matrix import SINGULAR, Cause, Series, is_singular
 
 Vector = Float[np.ndarray, " S"]
@@ -110,7 +100,7 @@ def _system(matrix: Graph) -> csc_array:
 
 def factorise(matrix: Graph) -> Factors:
     try:
-        if is_banded(matrix) or not (labels := classes(matrix)).any():
+        if is_banded(matrix) or not (labels := graph.classes(matrix)).any():
             lu = _lu(_system(matrix))
             return Factors(lu.solve, lu.nnz)
         return _by_classes(matrix, labels)
@@ -124,10 +114,10 @@ def _by_classes(matrix: Graph, labels: np.ndarray) -> Factors:
     With L U for the components and B for those steps, L y = b + B x and U x = y. That system is
     triangular if the unknowns go component by component, in the order of SciPy's labels.
     """
-    size, inside = len(labels), stays_within(matrix, labels)
-    inner = _lu(_system(keeping(matrix, inside)))
+    size, inside = len(labels), graph.stays_within(matrix, labels)
+    inner = _lu(_system(graph.keeping(matrix, inside)))
     row_at, state_at = np.argsort(inner.perm_r), np.argsort(inner.perm_c)
-    between = keeping(matrix, ~inside)[row_at][:, state_at]
+    between = graph.keeping(matrix, ~inside)[row_at][:, state_at]
     system = block_array([[inner.L, -between], [-eye_array(size), inner.U]], format="csr")
     turn = np.r_[np.arange(size), 2 * size - np.arange(size)]
     order = np.lexsort((turn, np.tile(labels[state_at], 2)))
@@ -147,10 +137,10 @@ def sum_directly(matrix: Graph, factors: Factors, b: Vector, magnitude: Vector) 
     found = _attempt(matrix, factors, b, magnitude)
     if not found.failed.any():
         return found
-    failed, cause = reaching(matrix, _divergent(matrix, b.dtype)), Cause.DIVERGENCE
+    failed, cause = graph.reaching(matrix, _divergent(matrix, b.dtype)), Cause.DIVERGENCE
     diverged = failed.any()
     while True:
-        rest = only(matrix, ~failed)
+        rest = graph.only(matrix, ~failed)
         found = _attempt(rest, factorise(rest), *(np.where(failed, 1, x) for x in (b, magnitude)))
         if not found.failed.any():
             return found._replace(failed=failed, cause=np.int32(cause))
@@ -158,7 +148,7 @@ def sum_directly(matrix: Graph, factors: Factors, b: Vector, magnitude: Vector) 
         overflow = np.isinf(found.size) | np.isinf(found.spread)
         if not diverged and not np.isfinite(found.spread).all():
             cause = Cause.OVERFLOW
-        failed = failed | reaching(matrix, overflow if overflow.any() else found.failed)
+        failed = failed | graph.reaching(matrix, overflow if overflow.any() else found.failed)
 
 
 def _attempt(matrix: Graph, factors: Factors, b: Vector, magnitude: Vector) -> Series:
@@ -176,10 +166,10 @@ def _attempt(matrix: Graph, factors: Factors, b: Vector, magnitude: Vector) -> S
 
 def _divergent(matrix: Graph, dtype: np.dtype) -> States:
     """The strongly connected components whose radius is 1 or more, up to rounding."""
-    labels, ones = classes(matrix), np.ones(matrix.shape[0], dtype)
-    inner = keeping(matrix, stays_within(matrix, labels))
-    full = ~whole_classes(labels, inner @ ones < 1 - SINGULAR * np.finfo(dtype).eps)
-    inner = only(inner, ~full)
+    labels, ones = graph.classes(matrix), np.ones(matrix.shape[0], dtype)
+    inner = graph.keeping(matrix, graph.stays_within(matrix, labels))
+    full = ~graph.whole_classes(labels, inner @ ones < 1 - SINGULAR * np.finfo(dtype).eps)
+    inner = graph.only(inner, ~full)
     for nudge in _NUDGES:
         try:
             lu = _lu(_system(inner * (1 + nudge * np.finfo(float).eps)))
@@ -187,7 +177,9 @@ def _divergent(matrix: Graph, dtype: np.dtype) -> States:
             continue
         found = _attempt(inner, Factors(lu.solve, lu.nnz), ones, ones)
         negative = (lu.perm_r != lu.perm_c) | (lu.U.diagonal()[lu.perm_c] <= 0)
-        return full | whole_classes(labels, negative | found.failed & np.isfinite(found.spread))
+        return full | graph.whole_classes(
+            labels, negative | found.failed & np.isfinite(found.spread)
+        )
     return full
 
 
@@ -226,32 +218,32 @@ def spreads_fast(rows: Rows) -> bool:
     return False
 
 
-def is_banded(graph: Graph) -> bool:
+def is_banded(steps: Graph) -> bool:
     """Whether the states are already in an order that shows the graph to be narrow."""
-    narrow = _narrow(graph.shape[0])
-    far = graph.indices[np.abs(graph.indices - row_numbers(graph)) > narrow]
+    narrow = _narrow(steps.shape[0])
+    far = steps.indices[np.abs(steps.indices - graph.row_numbers(steps)) > narrow]
     return bool(np.count_nonzero(np.bincount(far)) <= narrow)
 
 
-def foresee(graph: Graph) -> Fill:
+def foresee(steps: Graph) -> Fill:
     """Steps between strongly connected components do not count, as they need no elimination."""
-    if is_banded(graph):
+    if is_banded(steps):
         return Fill.LIGHT
-    inner = keeping(graph, stays_within(graph, classes(graph)))
+    inner = graph.keeping(steps, graph.stays_within(steps, graph.classes(steps)))
     width, size = _width(inner), np.count_nonzero(np.diff(inner.indptr))
-    if width <= _narrow(graph.shape[0]):
+    if width <= _narrow(steps.shape[0]):
         return Fill.LIGHT
     return Fill.HEAVY if width * size <= _MOST_ENTRIES else Fill.TOO_HEAVY
 
 
-def _width(graph: Graph) -> int:
+def _width(steps: Graph) -> int:
     """The widest front of a breadth-first search, or the number of cycles if that is less."""
-    size = graph.shape[0]
-    both = (graph + graph.T + eye_array(size)).tocsr()
+    size = steps.shape[0]
+    both = (steps + steps.T + eye_array(size)).tocsr()
     degree = np.diff(both.indptr)
     hub = degree > HUB * np.median(degree[degree > 1] if both.nnz > size else degree)
-    own = row_numbers(both)
-    both = keeping(both, (own == both.indices) | ~hub[own] & ~hub[both.indices])
+    own = graph.row_numbers(both)
+    both = graph.keeping(both, (own == both.indices) | ~hub[own] & ~hub[both.indices])
     place = np.argsort(csgraph.reverse_cuthill_mckee(both, symmetric_mode=True))
     joins = np.minimum.reduceat(place[both.indices], both.indptr[:-1])
     front = (np.cumsum(np.bincount(joins, minlength=size)) - np.arange(size)).max()

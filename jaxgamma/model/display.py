@@ -4,9 +4,7 @@ import jax
 import numpy as np
 
 from jaxgamma.model.labels import labels
-from jaxgamma.model.replacement import (
-    Model,
-)
+from jaxgamma.model.replacement import Model
 from jaxgamma.model.transitions import form_of
 from jaxgamma.text import counted
 
@@ -29,15 +27,8 @@ def model_rows(mdp: Model, digits: int = 6) -> list[tuple[str, ...]]:
         ]
         discounts = [f"{discount[j]:.{digits}g}" for j in used]
         discounts = discounts[:1] if len(set(discounts)) == 1 else discounts
-        rows.append(
-            (
-                states[s],
-                actions[a],
-                ", ".join(following),
-                f"{reward[s, a]:.{digits}g}",
-                ", ".join(discounts),
-            )
-        )
+        numbers = f"{reward[s, a]:.{digits}g}", ", ".join(discounts)
+        rows.append((states[s], actions[a], ", ".join(following), *numbers))
     return rows
 
 
@@ -45,7 +36,8 @@ def summary(mdp: Model) -> str:
     """One line, with the sizes and the range of the discount."""
     if np.ndim(mdp.reward) < 2:  # JAX builds pytrees with placeholders for leaves.
         return f"MDP(reward={mdp.reward!r}, ...)"
-    batch_shape, (n_states, n_actions) = mdp.batch_shape, mdp.reward.shape[-2:]
+    batch_shape = np.broadcast_shapes(mdp.reward.shape[:-2], mdp.terminal.shape[:-1])
+    n_states, n_actions = mdp.reward.shape[-2:]
     batch = f"batch {batch_shape}, " if batch_shape else ""
     size = f"{counted(n_states, 'state')}, {counted(n_actions, 'action')}"
     text = f"MDP({batch}{size}, {mdp.reward.dtype}"

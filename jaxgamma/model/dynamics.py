@@ -132,10 +132,8 @@ def with_constant_discount(mdp: MDP, gamma: Array | float) -> MDP:
 def leak(mdp: MDP) -> Float[Array, "S A"]:
     """What each row of K lacks of 1, found without subtracting its sum. −inf where some Γ > 1."""
     mdp = stop_gradient(mdp)
-    lacking, rows = (
-        xp.where(mdp.discount > 1, -xp.inf, 1 - mdp.discount),
-        form_of(mdp.transition).rows,
-    )
+    lacking = xp.where(mdp.discount > 1, -xp.inf, 1 - mdp.discount)
+    rows = form_of(mdp.transition).rows
     if lacking.ndim > 2 and rows is None:
         mean = undiscounted(mdp).apply(xp.maximum(lacking[0, 0], 0))
         lacking = xp.where(grows(mdp), -xp.inf, mean)

@@ -11,7 +11,7 @@ import jax
 from jaxtyping import Array, Float
 
 from jaxgamma.model.dynamics import is_valid, require_rows, with_rows
-from jaxgamma.model.mdp import MDP
+from jaxgamma.model.mdp import MDP, assembled
 from jaxgamma.model.timing import Timing
 from jaxgamma.runtime.backend import xp
 
@@ -29,19 +29,13 @@ def with_copies(mdp: MDP) -> MDP:
     rows, ends = require_rows(mdp, "ends"), xp.asarray(mdp.ends)
     reward = extended(mdp, xp.where(is_valid(mdp), mdp.reward, xp.nan), 0)
     of_a_copy: Any = Timing._make([1, 1, 0, 0, 0])
-    return MDP.tree_unflatten(
-        (None, None),
-        (
-            rows.with_copies(rows.spread(ends) if ends.ndim == 2 else ends),
-            reward,
-            xp.ones_like(reward),
-            extended(mdp, mdp.available, True),
-            xp.zeros_like(reward[:, 0], bool),
-            None,
-            {},
-            mdp._timing and jax.tree.map(lambda *x: extended(mdp, *x), mdp._timing, of_a_copy),
-            None,
-        ),
+    return assembled(
+        transition=rows.with_copies(rows.spread(ends) if ends.ndim == 2 else ends),
+        reward=reward,
+        discount=xp.ones_like(reward),
+        available=extended(mdp, mdp.available, True),
+        terminal=xp.zeros_like(reward[:, 0], bool),
+        _timing=mdp._timing and jax.tree.map(lambda *x: extended(mdp, *x), mdp._timing, of_a_copy),
     )
 
 

@@ -137,13 +137,8 @@ def from_polars(x: Any) -> Any:
     """
     if not _is_polars_frame(x):
         return x
-    try:
-        import pandas
-    except ImportError:
-        raise InputError(
-            "Matching a Polars frame by its labels needs pandas, from the extra tables. To match "
-            "by position, pass frame.to_numpy()."
-        ) from None
+    import pandas
+
     rows = pandas.RangeIndex(len(x), name=_UNLABELLED)
     frame = pandas.DataFrame({column.name: column.to_numpy() for column in x}, rows)
     if x.columns == [f"column_{i}" for i in range(x.width)]:  # These are the titles by default.

@@ -331,6 +331,11 @@ def unchecked(mdp: MDP, **arrays: Any) -> MDP:
     return MDP.tree_unflatten((mdp.states, mdp.actions), swapped)
 
 
+def assembled(**arrays: Any) -> MDP:
+    """A model with no names, from arrays that are in stored form and need no check."""
+    return MDP.tree_unflatten((None, None), map(({"_originals": {}} | arrays).get, _CHILDREN))
+
+
 def renamed(mdp: MDP, states: Any, actions: Any) -> MDP:
     return MDP.tree_unflatten((states, actions), (getattr(mdp, name) for name in _CHILDREN))
 

@@ -1,5 +1,6 @@
 """What `MDP.replace` needs, so that nothing derived from the old arguments survives the new."""
 
+import dataclasses
 from typing import Any, Protocol
 
 import jax
@@ -20,31 +21,20 @@ UNKNOWN = np.inf
 """The reward of a step that the model was never told of. The constructor accepts no such reward."""
 
 
+@dataclasses.dataclass(frozen=True, match_args=False)
 class Model(Protocol):
     """What the files that `mdp.py` imports may read of an `MDP`."""
 
-    @property
-    def transition(self) -> Any: ...
-    @property
-    def reward(self) -> Array: ...
-    @property
-    def discount(self) -> Array: ...
-    @property
-    def available(self) -> Array: ...
-    @property
-    def terminal(self) -> Array: ...
-    @property
-    def _declared(self) -> Array | None: ...
-    @property
-    def batch_shape(self) -> tuple[int, ...]: ...
-    @property
-    def ends(self) -> Array | None: ...
-    @property
-    def states(self) -> Names: ...
-    @property
-    def actions(self) -> Names: ...
-    @property
-    def _originals(self) -> dict[str, Array]: ...
+    transition: Any
+    reward: Array
+    discount: Array
+    available: Array
+    terminal: Array
+    ends: Array | None
+    states: Names
+    actions: Names
+    _declared: Array | None
+    _originals: dict[str, Array]
 
 
 def originals_of(given: Arguments, **arguments: Any) -> dict[str, Array]:
@@ -205,8 +195,6 @@ def _refuse(mdp: Model, pairs: Array, cause: str) -> None:
     """Under `jit` nothing can be raised, and the reward `UNKNOWN` makes the instance invalid."""
     if not isinstance(pairs, jax.core.Tracer) and pairs.any():
         *_, s, a = np.argwhere(pairs)[0]
-        state, action = (
-            labels(mdp.states, pairs.shape[-2])[s],
-            labels(mdp.actions, pairs.shape[-1])[a],
-        )
+        state = labels(mdp.states, pairs.shape[-2])[s]
+        action = labels(mdp.actions, pairs.shape[-1])[a]
         raise InputError(f"Action {action} in state {state} {cause}. Give reward too.")

@@ -54,7 +54,7 @@ def shapes_of(args: Any) -> Any:
     return tree, tuple((np.shape(x), getattr(x, "dtype", type(x))) for x in leaves)
 
 
-def bounded_jit(f: Callable[..., T], n_static: int = 0, **options: Any) -> Callable[..., T]:
+def bounded_jit(f: Callable[..., T], n_static: int = 0, options: Any = None) -> Callable[..., T]:
     """`jax.jit(f)`, whose programs are `kept`. The first `n_static` arguments are static.
 
     The options are for XLA, and count only in a plain call on a CPU.

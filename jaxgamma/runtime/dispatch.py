@@ -22,6 +22,7 @@ from jaxgamma.runtime.batch_axes import (
 )
 from jaxgamma.runtime.chunks import in_chunks, in_chunks_on_one_gpu
 from jaxgamma.runtime.compiling import bounded_jit
+from jaxgamma.runtime.machine import blas_on_every_core
 from jaxgamma.runtime.parallel import local_mesh
 from jaxgamma.runtime.placement import (
     devices_of,
@@ -40,11 +41,11 @@ from jaxgamma.runtime.plan import (
     Solver,
     forced,
     make_plan,
+    map_stored,
     planned_platform,
     power_of_two,
+    stored_in,
 )
-from jaxgamma.runtime.storage import map_stored, stored_in
-from jaxgamma.runtime.threads import blas_on_every_core
 
 T = TypeVar("T")
 

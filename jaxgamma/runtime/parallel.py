@@ -74,7 +74,7 @@ def _placed(x: Any, count: int, mesh: Mesh) -> Any:
     return jax.device_put(np.asarray(x) if is_viewable else x, sharding)
 
 
-@functools.partial(bounded_jit, n_static=5, **ONE_CORE_EACH)
+@functools.partial(bounded_jit, n_static=5, options=ONE_CORE_EACH)
 def _call(
     f: Callable[..., T], tree: Any, constants: Any, batch: tuple[int], mesh: Mesh, arrays: list[Any]
 ) -> T:

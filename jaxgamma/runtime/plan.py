@@ -21,6 +21,7 @@ from jaxgamma.runtime.placement import default_platform
 
 T = TypeVar("T")
 
+
 FEW = 16
 """Up to this many instances, NumPy takes a hundredth of the time that compiling does."""
 LARGE = 2**20
@@ -238,3 +239,40 @@ def force_route(place: Place | None = None, platform: str | None = None) -> Any:
 def planned_platform(platform: str | None = None) -> str:
     """ "cpu" or "gpu": whose plans suit that platform, which by default is JAX's own."""
     return "cpu" if (forced.value.platform or platform or default_platform()) == "cpu" else "gpu"
+
+
+class Stored:
+    """A node of a pytree that holds a matrix, or the transitions from which one will be made."""
+
+    plan = PLAIN
+
+    @property
+    def storage(self) -> Storage:
+        return Storage.DENSE
+
+    def is_shared(self) -> bool:
+        """For arrays with one batch axis, whether all the instances have the same transitions."""
+        return False
+
+    def for_solving(self, plan: Plan = PLAIN) -> Any:
+        """One instance's matrix, stored as suits that plan. It has no lanes yet."""
+        return self
+
+    def for_a_gpu(self) -> Any:
+        """One instance with known values, stored as suits a plain call on a GPU."""
+        return self
+
+
+def _is_stored(node: Any) -> bool:
+    return isinstance(node, Stored)
+
+
+def stored_in(tree: Any) -> Stored:
+    """The matrix in a pytree that is hardest to solve."""
+    matrices = filter(_is_stored, jax.tree.leaves(tree, _is_stored))
+    return max(matrices, key=lambda node: node.storage, default=Stored())
+
+
+def map_stored(f: Callable[[Stored], Any], tree: T) -> T:
+    """The pytree, with `f` of each of its matrices."""
+    return jax.tree.map(lambda x: f(x) if _is_stored(x) else x, tree, is_leaf=_is_stored)

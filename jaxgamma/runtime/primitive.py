@@ -24,8 +24,7 @@ from jaxgamma.runtime.batch_axes import along_the_longer_axis, batch_shape_of, w
 from jaxgamma.runtime.control import mark_varying
 from jaxgamma.runtime.kernels import Kernel, Launch
 from jaxgamma.runtime.placement import platform_of
-from jaxgamma.runtime.plan import Storage, forced, planned_platform
-from jaxgamma.runtime.storage import stored_in
+from jaxgamma.runtime.plan import Storage, forced, planned_platform, stored_in
 
 T = TypeVar("T")
 
@@ -45,7 +44,7 @@ def tiled(kernel: Kernel[T], like: Array | jax.ShapeDtypeStruct, *args: Any) -> 
         leaves = leaves if launch.kernel.factors else lax.stop_gradient(leaves)
         operands = [jnp.asarray(x)[None, None] for x in leaves]
         found = [x[0, 0] for x in _tiled.bind(*mark_varying(operands, operands), launch=launch)]
-    both = jax.tree.structure((kernel.result, launch.kernel.factors)).unflatten(found)
+    both = jax.tree.unflatten(jax.tree.structure((kernel.result, launch.kernel.factors)), found)
     return both if kernel.factors else both[0]
 
 

@@ -10,9 +10,8 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxgamma.errors import InputError
 from jaxgamma.precision import default_to_float64
-from jaxgamma.runtime.machine import usable_cores
+from jaxgamma.runtime.machine import keep_blas_to_one_thread, usable_cores
 from jaxgamma.runtime.plan import has_cpu_backend
-from jaxgamma.runtime.threads import keep_blas_to_one_thread
 
 CACHE_BYTES = 2**29
 _WORTH_KEEPING = 0.1  # Seconds of compiling.

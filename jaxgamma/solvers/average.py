@@ -18,8 +18,14 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.linalg.decimals import DIGITS, Budget, Unsolved, decimal_cycles, digits
 from jaxgamma.linalg.derivative import with_derivatives_of
 from jaxgamma.linalg.lanes import choose, first_true
-from jaxgamma.linalg.long_run import FEW_STATES, Cycles, Vector, count_visits, gain_and_bias
-from jaxgamma.linalg.long_run_derivatives import differentiable_cycles
+from jaxgamma.linalg.long_run import (
+    FEW_STATES,
+    Cycles,
+    Vector,
+    count_visits,
+    differentiable_cycles,
+    gain_and_bias,
+)
 from jaxgamma.model.batches import run
 from jaxgamma.model.dynamics import (
     is_valid,

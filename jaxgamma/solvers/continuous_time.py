@@ -16,12 +16,7 @@ from jaxgamma.linalg.exponential import by_squaring, sparse_backward, sparse_for
 from jaxgamma.linalg.lanes import choose
 from jaxgamma.model.arrays import as_array
 from jaxgamma.model.batches import joint_batch_shape, run
-from jaxgamma.model.dynamics import (
-    discounted,
-    discounted_rows,
-    is_valid,
-    leak,
-)
+from jaxgamma.model.dynamics import discounted, discounted_rows, is_valid, leak
 from jaxgamma.model.episodes import extended, extended_policy, merged, with_copies
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import (
@@ -38,9 +33,8 @@ from jaxgamma.runtime.control import scan
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.placement import cast, known_value
-from jaxgamma.runtime.plan import Place, Storage
+from jaxgamma.runtime.plan import Place, Storage, stored_in
 from jaxgamma.runtime.primitive import tiled
-from jaxgamma.runtime.storage import stored_in
 from jaxgamma.solvers.arguments import (
     check_duration,
     check_final,

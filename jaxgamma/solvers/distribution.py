@@ -30,13 +30,7 @@ from jaxgamma.runtime.placement import is_concrete
 from jaxgamma.runtime.plan import FEW, Place
 from jaxgamma.solvers.arguments import check_start, masked_start
 from jaxgamma.solvers.continuous_time import distribution_at_times
-from jaxgamma.solvers.timeline import (
-    Model,
-    Recursion,
-    first_model,
-    require_room,
-    unfold,
-)
+from jaxgamma.solvers.timeline import Model, Recursion, first_model, require_room, unfold
 
 _TINY = 8  # States.
 _STRIDE = 4

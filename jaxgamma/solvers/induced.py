@@ -8,13 +8,9 @@ from jaxtyping import Array
 
 from jaxgamma.errors import InputError
 from jaxgamma.model.batches import joint_batch_shape, run
-from jaxgamma.model.dynamics import (
-    is_continuous,
-    is_valid,
-    with_rows,
-)
+from jaxgamma.model.dynamics import is_continuous, is_valid, with_rows
 from jaxgamma.model.labels import labels
-from jaxgamma.model.mdp import MDP, renamed
+from jaxgamma.model.mdp import MDP, renamed, unchecked
 from jaxgamma.model.policy import (
     Policy,
     check_policy,
@@ -82,18 +78,10 @@ def _induced_chain(mdp: MDP, policy: Policy, needs_rows: bool) -> MDP:
     transition, discount = with_rows_of_the_chain(mdp.discount)
     reward = (weights * xp.where(is_valid(mdp), mdp.reward, 0)).sum(1, keepdims=True)
     reward = nan_where((weights.sum(1) == 0).any(), reward, (mdp, policy))
-    arrays: tuple[Any, ...] = (
-        transition,
-        reward,
-        discount,
-        xp.ones_like(reward, bool),
-        mdp.terminal,
-        None if mdp.ends is None else xp.minimum(with_rows_of_the_chain(mdp.ends)[1], 1),
-        {},
-        mdp._timing and _timing_of_the_chain(mdp, mdp._timing, weights),
-        mdp._declared,
-    )
-    return MDP.tree_unflatten((None, None), arrays)
+    ends = None if mdp.ends is None else xp.minimum(with_rows_of_the_chain(mdp.ends)[1], 1)
+    timing = mdp._timing and _timing_of_the_chain(mdp, mdp._timing, weights)
+    chain = unchecked(mdp, transition=transition, reward=reward, discount=discount, ends=ends)
+    return unchecked(chain, available=xp.ones_like(reward, bool), _originals={}, _timing=timing)
 
 
 def _timing_of_the_chain(mdp: MDP, timing: Timing, weights: Array) -> Timing:

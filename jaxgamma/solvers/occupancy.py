@@ -10,13 +10,7 @@ from jaxgamma.linalg.derivative import linear_solve
 from jaxgamma.model.arrays import require_count
 from jaxgamma.model.batches import run
 from jaxgamma.model.mdp import MDP
-from jaxgamma.model.policy import (
-    Policy,
-    check_policy,
-    follow,
-    follow_for_ever,
-    probabilities,
-)
+from jaxgamma.model.policy import Policy, check_policy, follow, follow_for_ever, probabilities
 from jaxgamma.runtime.backend import on_host, stop_gradient, xp
 from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.solvers.arguments import check_start, masked_start

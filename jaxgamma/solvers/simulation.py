@@ -16,10 +16,7 @@ from jaxgamma.model.batches import Batched, joint_batch_shape
 from jaxgamma.model.dynamics import is_valid, require_rows, step_reward
 from jaxgamma.model.labels import numbered
 from jaxgamma.model.mdp import MDP, require_model
-from jaxgamma.model.naming import (
-    actions_of,
-    states_of,
-)
+from jaxgamma.model.naming import actions_of, states_of
 from jaxgamma.model.policy import Policy
 from jaxgamma.model.sampling import simplex
 from jaxgamma.model.transitions.form import index_at

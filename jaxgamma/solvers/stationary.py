@@ -7,13 +7,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.linalg.derivative import with_derivatives_of
-from jaxgamma.linalg.long_run import FEW_STATES, count_visits
-from jaxgamma.linalg.long_run_derivatives import differentiable_long_run
+from jaxgamma.linalg.long_run import FEW_STATES, count_visits, differentiable_long_run
 from jaxgamma.model.batches import run
-from jaxgamma.model.dynamics import (
-    chain_rows,
-    without_functions,
-)
+from jaxgamma.model.dynamics import chain_rows, without_functions
 from jaxgamma.model.episodes import (
     count_with_copies,
     extended,
@@ -22,13 +18,7 @@ from jaxgamma.model.episodes import (
     with_copies,
 )
 from jaxgamma.model.mdp import MDP
-from jaxgamma.model.policy import (
-    Policy,
-    check_policy,
-    moves,
-    probabilities,
-    without_discount,
-)
+from jaxgamma.model.policy import Policy, check_policy, moves, probabilities, without_discount
 from jaxgamma.runtime.backend import stop_gradient, xp
 from jaxgamma.runtime.kernels import Kernel
 from jaxgamma.runtime.nan_results import nan_where

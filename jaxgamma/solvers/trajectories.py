@@ -16,10 +16,7 @@ from jaxgamma.model.batches import Batched, joint_batch_shape
 from jaxgamma.model.dynamics import require_rows, step_reward
 from jaxgamma.model.labels import has_names, is_pandas
 from jaxgamma.model.mdp import MDP
-from jaxgamma.model.naming import (
-    is_one_hot,
-    numbered_states,
-)
+from jaxgamma.model.naming import is_one_hot, numbered_states
 from jaxgamma.model.policy import Policy, follow, is_deterministic
 from jaxgamma.model.solutions import is_plan
 from jaxgamma.model.transitions.form import cumulative
@@ -28,9 +25,7 @@ from jaxgamma.runtime.nan_results import nan_where
 from jaxgamma.runtime.plan import Place
 from jaxgamma.runtime.random_numbers import require_one_key
 from jaxgamma.solvers.arguments import check_start, require_states
-from jaxgamma.solvers.simulation import (
-    keys_for,
-)
+from jaxgamma.solvers.simulation import keys_for
 from jaxgamma.solvers.timeline import (
     Model,
     Recursion,

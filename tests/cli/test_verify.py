@@ -8,10 +8,9 @@ import pytest
 import jaxgamma as jg
 from jaxgamma.cli.options import VerifyOptions
 from jaxgamma.cli.report import write_table
-from jaxgamma.cli.verify import _model_job, choose_jobs
+from jaxgamma.cli.verify import _model_job, choose_jobs, recheck, save_violations
 from jaxgamma.io.archive import read_archive
 from jaxgamma.verification.claims.check import Verdict
-from jaxgamma.verification.run.violations import recheck, save_violations
 
 
 @pytest.mark.exhaustive

@@ -47,4 +47,4 @@ def test_calls_work_inside_a_callers_mesh():
 def test_an_option_that_xla_does_not_know_is_left_out():
     options = compiling.known_options({"xla_no_such_option": 1, **compiling.ONE_CORE_EACH})
     assert options == compiling.ONE_CORE_EACH
-    assert compiling.bounded_jit(lambda x: x + 1, xla_no_such_option=1)(1) == 2
+    assert compiling.bounded_jit(lambda x: x + 1, options={"xla_no_such_option": 1})(1) == 2

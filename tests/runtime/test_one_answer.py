@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgamma as jg
-from jaxgamma.runtime import threads
+from jaxgamma.runtime import machine
 from jaxgamma.runtime.plan import Call, Place, Solver, Storage, make_plan
 from tests import forms
 from tests.routes import ROUTES
@@ -200,16 +200,16 @@ def test_overlapping_calls_leave_the_threads_of_blas_as_they_were(monkeypatch):
         }
 
     def second():
-        with threads.blas_on_every_core():
+        with machine.blas_on_every_core():
             entered.set()
             left.wait()
 
     jg.solve(two_wells(60))  # It loads SciPy's BLAS.
-    monkeypatch.setattr(threads, "usable_cores", lambda: 2)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 2)
     entered, left, thread = threading.Event(), threading.Event(), threading.Thread(target=second)
     with threadpoolctl.threadpool_limits(1, "blas") as limits:
-        monkeypatch.setattr(threads, "_limited", [limits])
-        with threads.blas_on_every_core():
+        monkeypatch.setattr(machine, "_limited", [limits])
+        with machine.blas_on_every_core():
             thread.start()
             entered.wait()
             during = counts()

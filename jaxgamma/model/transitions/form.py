@@ -11,9 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgamma.linalg.lanes import choose
 from jaxgamma.linalg.matrix import Matrix
 from jaxgamma.runtime.backend import certainly, on_host, stop_gradient, xp
-from jaxgamma.runtime.machine import aligned_empty
+from jaxgamma.runtime.machine import aligned_empty, in_blocks
 from jaxgamma.runtime.placement import cast
-from jaxgamma.runtime.threads import in_blocks
 
 _SHORT = 32  # NumPy's `sum` is slow on rows up to this long, and `einsum` as accurate.
 

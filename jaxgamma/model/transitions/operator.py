@@ -19,8 +19,7 @@ from jaxgamma.model.transitions.successors import Padded
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.placement import cast, snapshot, untransformed
-from jaxgamma.runtime.plan import Storage
-from jaxgamma.runtime.storage import Stored
+from jaxgamma.runtime.plan import Storage, Stored
 from jaxgamma.runtime.user_functions import freeze
 
 
@@ -169,10 +168,8 @@ def _prepare(operator: Operator, dtype: DTypeLike) -> Operator:
         return operator
     params = operator.params if isinstance(operator.params, tuple | list) else (operator.params,)
     params = jax.tree.map(jnp.asarray, snapshot(tuple(params)))
-    example, pairs = (
-        jax.ShapeDtypeStruct((operator.n_states,), dtype),
-        (operator.n_states, operator.n_actions),
-    )
+    example = jax.ShapeDtypeStruct((operator.n_states,), dtype)
+    pairs = (operator.n_states, operator.n_actions)
     with jax.default_matmul_precision("highest"):
         frozen = freeze(operator.expect, example, *params)
     traced, result = frozen.traced, frozen.result
@@ -201,10 +198,8 @@ def _check_agreement(operator: Operator, params: Any, dtype: DTypeLike) -> None:
     if operator.expect_policy is None or not untransformed():
         return
     rng = np.random.default_rng(0)
-    u, actions = (
-        jnp.asarray(rng.uniform(1, 2, operator.n_states), dtype),
-        rng.integers(operator.n_actions, size=operator.n_states),
-    )
+    u = jnp.asarray(rng.uniform(1, 2, operator.n_states), dtype)
+    actions = rng.integers(operator.n_actions, size=operator.n_states)
     with jax.default_matmul_precision("highest"):
         whole = np.asarray(operator.expect(u, *params))[np.arange(len(u)), actions]
         short = np.asarray(operator.expect_policy(u, jnp.asarray(actions, jnp.int32), *params))

@@ -17,11 +17,9 @@ from jaxgamma.linalg.sparse import is_small, scatter, segmented
 from jaxgamma.model.arrays import is_scipy_sparse, view_as_array
 from jaxgamma.model.transitions.form import ByEntry, Listed, Sampler, in_range
 from jaxgamma.runtime.backend import host, on_host, xp
-from jaxgamma.runtime.machine import aligned_empty
+from jaxgamma.runtime.machine import aligned_empty, in_blocks
 from jaxgamma.runtime.placement import broadcast, cast, is_cheap_to_read
-from jaxgamma.runtime.plan import Storage
-from jaxgamma.runtime.storage import Stored
-from jaxgamma.runtime.threads import in_blocks
+from jaxgamma.runtime.plan import Storage, Stored
 
 
 @jax.tree_util.register_dataclass
@@ -56,10 +54,8 @@ class Ragged(Listed, Stored):
             raise InputError(f"transition has {count:,} entries, past the limit of 2**31.")
         starts = starts.astype(np.int32)
         while values.shape[-1] in (0, 1, lengths.shape[-1] // n_actions):
-            index, values = (
-                np.append(index, np.int32(0)),
-                np.append(values, values.dtype.type(absent)),
-            )
+            index = np.append(index, np.int32(0))
+            values = np.append(values, values.dtype.type(absent))
             starts[..., -1] += 1
         shape = *starts.shape[:-1], 1, 1, -1
         width = int(np.diff(starts).max(initial=1))

@@ -17,8 +17,7 @@ from jaxgamma.model.arrays import view_as_array
 from jaxgamma.model.transitions.form import Listed, in_range
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.placement import broadcast, cast
-from jaxgamma.runtime.plan import Storage
-from jaxgamma.runtime.storage import Stored
+from jaxgamma.runtime.plan import Storage, Stored
 
 
 @jax.tree_util.register_dataclass
@@ -86,10 +85,8 @@ class Padded(Listed):
         return self.index
 
     def checked_shape(self) -> tuple[int, ...]:
-        index, shape = (
-            view_as_array("index", self.index),
-            view_as_array("probability", self.probability).shape,
-        )
+        index = view_as_array("index", self.index)
+        shape = view_as_array("probability", self.probability).shape
         if index.shape != shape or len(shape) < 3 or 0 in shape[-3:]:
             raise InputError(
                 f"index has shape {index.shape} and probability {shape}, "

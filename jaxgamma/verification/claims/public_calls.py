@@ -96,10 +96,8 @@ def _by_definition(models: MDP, policies: np.ndarray) -> dict[str, tuple[Any, ..
     weights, ones = np.asarray(models.discount)[..., None] * transition, np.ones_like(reward)
     best, q, policy = _optimum(weights, reward)
     new_reward = q - _GAMMA * _ahead(transition, best)
-    utility, value = (
-        _utility(weights, reward, policies),
-        _utility(_GAMMA * transition, new_reward, policies),
-    )
+    utility = _utility(weights, reward, policies)
+    value = _utility(_GAMMA * transition, new_reward, policies)
     return {
         "evaluate": (utility,),
         "successor": (_series(weights, policies),),

@@ -46,10 +46,8 @@ def climb(judge: Judge, trials: Trial) -> Trial:
         applies = np.isfinite(margin.excess)
         enough = excess > _ENOUGH * np.where(margin.scale > 1e-3, margin.scale, 1)
         better = applies & (margin.excess > excess) & ~enough
-        excess, best = (
-            np.where(better, margin.excess, excess),
-            np.where(better[:, None], position, best),
-        )
+        excess = np.where(better, margin.excess, excess)
+        best = np.where(better[:, None], position, best)
         inside = np.where(applies[:, None], position, inside)
 
         uphill = np.nan_to_num(flat(slope), posinf=0, neginf=0).clip(-1 / _TINY, 1 / _TINY)

@@ -12,12 +12,7 @@ from jaxgamma.model.mdp import MDP
 from jaxgamma.verification.claims.check import Claim, Inputs, SuiteClaim, WithInputs
 from jaxgamma.verification.claims.further import further_claims
 from jaxgamma.verification.claims.paper import default_claims, paper_claims
-from jaxgamma.verification.run.population import (
-    BUILT_IN_POPULATIONS,
-    GIVEN,
-    Sampler,
-    population_of,
-)
+from jaxgamma.verification.run.population import BUILT_IN_POPULATIONS, GIVEN, Sampler, population_of
 from jaxgamma.verification.run.stream import Record, Stream
 
 Claims = Claim | str | Sequence[Claim | str] | Mapping[str, Claim] | None

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxgamma.model.mdp import MDP
+from jaxgamma.model.mdp import MDP, assembled
 from jaxgamma.model.sampling import FAMILIES, draw, planted_discount
 from jaxgamma.runtime.backend import xp
 from jaxgamma.runtime.control import mark_varying
@@ -153,10 +153,9 @@ def assemble(
     transition: Any, reward: Any, discount: Any, available: Any = True, terminal: Any = False
 ) -> MDP:
     """These models are valid by construction, so they skip the constructor's checks."""
-    masks = xp.broadcast_to(available, reward.shape), xp.broadcast_to(terminal, reward.shape[:-1])
-    return MDP.tree_unflatten(
-        (None, None), (transition, reward, discount, *masks, None, {}, None, None)
-    )
+    available = xp.broadcast_to(available, reward.shape)
+    masks = {"available": available, "terminal": xp.broadcast_to(terminal, reward.shape[:-1])}
+    return assembled(transition=transition, reward=reward, discount=discount, **masks)
 
 
 def _admissible(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array, plan: Plan) -> MDP:

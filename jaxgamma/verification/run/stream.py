@@ -260,7 +260,7 @@ def _draw(
     return model, for_claims
 
 
-_draw_once = bounded_jit(_draw, 1, **KEEP_NAN, **UNOPTIMISED)
+_draw_once = bounded_jit(_draw, 1, KEEP_NAN | UNOPTIMISED)
 
 
 def _compile(stream: Stream, tree: Any, given: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
