@@ -2,6 +2,7 @@
 
 import decimal
 import html
+import operator
 from collections.abc import Sequence
 
 Rows = Sequence[Sequence[str]]
@@ -26,13 +27,9 @@ def text_table(rows: Rows, left: int = 1) -> str:
     """The first row is the header. The columns after the first `left` are numbers."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if i < left else cell.rjust(width)
-            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    )
+    aligns = [str.ljust if i < left else str.rjust for i in range(len(widths))]
+    padded = (map(operator.call, aligns, row, widths) for row in rows)
+    return "\n".join("  ".join(cells).rstrip() for cells in padded)
 
 
 def html_table(rows: Rows, caption: str) -> str:

@@ -51,7 +51,8 @@ def test_no_files_import_each_other_in_a_circle():
     }
     graph = {}
     for module, path in paths.items():
-        names = [x for name in imported_names(path) for x in (name, name.rpartition(".")[0])]
+        names = [x if x in paths else x.rpartition(".")[0] or x for x in imported_names(path)]
+        names += imported_names(path)
         graph[module] = {x for name in names for x in (name, f"{name}.__init__") if x in paths}
     assert sum(map(len, graph.values())) > len(graph)
     graphlib.TopologicalSorter(graph).prepare()

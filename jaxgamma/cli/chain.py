@@ -7,18 +7,9 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
+from jaxgamma.cli import output
 from jaxgamma.cli.models import model_or_log
 from jaxgamma.cli.options import FileOptions
-from jaxgamma.cli.output import (
-    MOST_ROWS,
-    cell_text,
-    console_for,
-    json_number,
-    print_some,
-    print_table,
-    write_csv,
-    write_json,
-)
 from jaxgamma.errors import InputError
 from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP
@@ -41,10 +32,10 @@ def run_chain(options: FileOptions) -> int:
         kind = "a batch of models" if mdp.batch_shape else f"{mdp.n_actions} actions"
         raise InputError(f"{options.model} has {kind}, so it is not one chain. Use jaxgamma solve.")
     content = describe(mdp)
-    write_json(options.json, content)
+    output.write_json(options.json, content)
     if options.csv:
-        write_csv(options.csv, _rows(content, lambda x: x if x is None else float(x)))
-    _print(console_for(options.json), content)
+        output.write_csv(options.csv, _rows(content, lambda x: x if x is None else float(x)))
+    _print(output.console_for(options.json), content)
     return 0
 
 
@@ -57,9 +48,8 @@ def describe(mdp: MDP) -> Content:
     if targets:  # Nothing passes between closed classes, so one solve serves them all.
         shares = np.asarray(stationary(mdp, None, closed / closed.sum()))
         shares = shares / np.where(closed, np.bincount(label, shares)[label], 1)
-    chances = {
-        number: 1.0 * (label == number) for number in targets if len(targets) <= _MOST_TARGETS
-    }
+    followed = targets if len(targets) <= _MOST_TARGETS else ()
+    chances = {number: 1.0 * (label == number) for number in followed}
     if not closed.all():
         time = np.asarray(hitting(mdp, None, closed).time)
         for number in chances:
@@ -75,9 +65,9 @@ def describe(mdp: MDP) -> Content:
         "states": {
             name: {
                 "class": int(label[s]),
-                "stationary": json_number(shares[s]),
-                "time_to_absorption": json_number(time[s]),
-                "absorption": {str(number): json_number(x[s]) for number, x in chances.items()},
+                "stationary": output.json_number(shares[s]),
+                "time_to_absorption": output.json_number(time[s]),
+                "absorption": {str(i): output.json_number(x[s]) for i, x in chances.items()},
             }
             for s, name in enumerate(names)
         },
@@ -105,16 +95,14 @@ def _print(console: Console, content: Content) -> None:
         listed = ", ".join(x["states"][:_LISTED_STATES]) + f" and {more:,} more" * (more > 0)
         kind = "closed" if x["closed"] else "transient"
         rows.append((str(number), kind, str(x["period"] or "-"), listed))
-    print_table(console, rows, left=(1, 3))
+    output.print_table(console, rows, left=(1, 3))
     if len(found) > _LISTED_CLASSES:
         console.print(f"and {len(found) - _LISTED_CLASSES:,} more classes, which --json lists.")
     console.print()
     width = 3 if n_closed == len(found) else None  # Nothing is left to be absorbed.
-    header, *lines = (
-        [str(x) for x in row[:width]]
-        for row in itertools.islice(_rows(content, cell_text), MOST_ROWS + 1)
-    )
-    print_some(console, [x.replace("_", " ") for x in header], lines, count, (0,))
+    shown = itertools.islice(_rows(content, output.cell_text), output.MOST_ROWS + 1)
+    header, *lines = ([str(x) for x in row[:width]] for row in shown)
+    output.print_some(console, [x.replace("_", " ") for x in header], lines, count, (0,))
     if n_closed > 1:
         console.print("\nEach closed class has a stationary distribution of its own.")
     if width is None and n_closed > _MOST_TARGETS:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxgamma import examples
 from jaxgamma.cli.options import FileOptions
 from jaxgamma.errors import InputError
-from jaxgamma.io.files import count_steps, read
+from jaxgamma.io.files import Reading, count_steps, read
 from jaxgamma.io.sheet import IsLog
 from jaxgamma.io.table import TerminalNotice
 from jaxgamma.model.labels import labels
@@ -32,20 +32,19 @@ def printing_notices() -> Iterator[None]:
 
 
 def find_model(
-    name: str, discount: float | None = None, **of_table: Any
+    name: str, how: Reading, reward: str = "reward", values: str | None = None
 ) -> tuple[MDP, dict[str, np.ndarray]]:
     """A file or an example, and any other arrays that were saved with it. Notices are printed."""
     if Path(name).is_file():
         with printing_notices():
-            return read(name, discount, **of_table)
+            return read(name, how, reward, values)
     if name in _EXAMPLES:
-        is_for_a_table = any(map(of_table.get, ("sheet", "columns", "values", "encoding")))
-        if is_for_a_table or of_table.get("reward", "reward") != "reward":
+        if how.sheet or how.columns or how.encoding or values or reward != "reward":
             raise InputError(
                 f"--reward, --sheet and their like are for a table, and {name} is an example."
             )
         mdp = getattr(examples, name)()
-        return mdp if discount is None else mdp.replace(discount=discount), {}
+        return mdp if how.discount is None else mdp.replace(discount=how.discount), {}
     raise InputError(f"{name} is neither a file nor an example ({', '.join(_EXAMPLES)}).")
 
 
@@ -55,18 +54,16 @@ def model_or_log(
     """As `find_model`. From a log, the model is estimated."""
     name, times = options.model, (options.interval, options.time_format)
     columns = options.titles()
-    shared: Any = {"sheet": options.sheet, "encoding": options.encoding}
-    shared["usual_discount"] = usual_discount
+    how = Reading(discount, columns, options.encoding, options.sheet, usual_discount=usual_discount)
     is_log = any(x is not None for x in times) or columns.keys() & {"id", "time"}
     if not (is_log and Path(name).is_file()):
-        of_table: Any = {"reward": reward, "columns": columns, "values": options.values}
         with contextlib.suppress(IsLog):
-            return find_model(name, discount, **of_table, **shared)[0]
+            return find_model(name, how, reward, options.values)[0]
     if options.values:
         raise InputError(f"--values is for a matrix or a table, and {name} is a log.")
     columns |= {} if reward == "reward" else {"reward": reward}
     with printing_notices():
-        return count_steps(name, discount, columns, *times, **shared)
+        return count_steps(name, how._replace(columns=columns), *times)
 
 
 def terminal_states(mdp: MDP) -> list[str]:

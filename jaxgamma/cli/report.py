@@ -22,6 +22,7 @@ Content = dict[str, Any]
 Rows = list[tuple[str, ...]]
 
 NOTATION = "M = Σ π·Γ·T and P = Σ π·T for a policy π, S = (I − M)⁻¹, and ρ is the radius of M."
+_SCOPE_TITLES = "claim", "hypotheses met", "paper's setting", "extensions", "ρ", "Γ", "R"
 SETTING = (
     "The paper's setting has a positive Γ(s,a) and a deterministic policy. The extensions are "
     "Γ(s,a,s'), Γ = 0 or a terminal state, and stochastic policies."
@@ -31,15 +32,12 @@ _MOST_SHOWN = 8  # Rows of a model.
 
 def coverage_rows(content: Content) -> Rows:
     """Of the instances that met each claim's hypotheses."""
-    return [("claim", "hypotheses met", "paper's setting", "extensions", "ρ", "Γ", "R")] + [
-        (
-            name,
-            f"{c['met']:,}",
-            *(f"{c['among_met'].get(x, 0):,}" for x in ("paper_setting", "extensions")),
-            *(range_text(c["ranges_met"], x) for x in ("radius", "discount", "reward")),
-        )
-        for name, c in content["claims"].items()
-    ]
+    rows: list[tuple[str, ...]] = [_SCOPE_TITLES]
+    for name, c in content["claims"].items():
+        counts = c["met"], *(c["among_met"].get(x, 0) for x in ("paper_setting", "extensions"))
+        ranges = (range_text(c["ranges_met"], x) for x in ("radius", "discount", "reward"))
+        rows.append((name, *(f"{n:,}" for n in counts), *ranges))
+    return rows
 
 
 def statements(content: Content) -> list[str]:
@@ -177,6 +175,7 @@ def _how_to_draw(report: Report, index: int) -> str:
     return f"jg.verify(instances={index + 1}, {size}, seed={report.seed}).instance({index})[0]"
 
 
+_GREEK = "Gamma", "Omega", "Pi", "alpha", "beta", "gamma", "pi", "rho"
 # It needs no package, and no support for Unicode.
 _MATHEMATICS = {
     "u^Ω": r"u^\Omega",
@@ -188,15 +187,7 @@ _MATHEMATICS = {
     "ᵀ": "{}^T",
     "⁻¹": "{}^{-1}",
     "*": "{}^*",
-    "Γ": r"\Gamma",
-    "Ω": r"\Omega",
-    "Π": r"\Pi",
     "Σ": r"\sum",
-    "α": r"\alpha",
-    "β": r"\beta",
-    "γ": r"\gamma",
-    "π": r"\pi",
-    "ρ": r"\rho",
     "→": r"\to",
     "≤": r"\le",
     "·": r"\cdot",
@@ -204,12 +195,10 @@ _MATHEMATICS = {
     "\\": r"\backslash",
     "−": "-",
     **{c: c for c in "<>|"},
+    **{c: f"\\{name}" for c, name in zip("ΓΩΠαβγπρ", _GREEK, strict=True)},
 }
-_LATEX = (
-    {text: f"${symbol}$" for text, symbol in _MATHEMATICS.items()}
-    | {c: f"\\{c}" for c in "#$%&_{}"}
-    | {c: f"\\{c}{{}}" for c in "^~"}
-)
+_LATEX = {text: f"${symbol}$" for text, symbol in _MATHEMATICS.items()}
+_LATEX |= {c: f"\\{c}" for c in "#$%&_{}"} | {c: f"\\{c}{{}}" for c in "^~"}
 
 
 def write_table(path: Path, content: Content) -> None:

@@ -51,9 +51,8 @@ def joined(
     )
     try:
         group, visible = DistributedGroup(), os.environ.get("CUDA_VISIBLE_DEVICES")
-        claim_a_gpu(
-            group, f"{socket.gethostname()} {visible}", _count_gpus(visible) if _has_gpus() else 0
-        )
+        n_gpus = _count_gpus(visible) if _has_gpus() else 0
+        claim_a_gpu(group, f"{socket.gethostname()} {visible}", n_gpus)
         yield group
     except Refusal:
         raise

@@ -12,17 +12,9 @@ import jax
 import numpy as np
 from rich.console import Console
 
+from jaxgamma.cli import output
 from jaxgamma.cli.models import model_or_log, terminal_states
 from jaxgamma.cli.options import Criterion, SolveOptions
-from jaxgamma.cli.output import (
-    MOST_ROWS,
-    cell_text,
-    console_for,
-    json_number,
-    print_some,
-    write_csv,
-    write_json,
-)
 from jaxgamma.errors import InputError
 from jaxgamma.model.dynamics import grows, is_contracting
 from jaxgamma.model.labels import labels, notice_of_terminal_states
@@ -70,10 +62,10 @@ def run_solve(options: SolveOptions) -> int:
         )
     with _showing_rounds():
         content = answer(mdp, options)
-    write_json(options.json, content)
+    output.write_json(options.json, content)
     if options.csv and _has_numbers(content):
-        write_csv(options.csv, _csv_rows(content))
-    _print(console_for(options.json), content)
+        output.write_csv(options.csv, _csv_rows(content))
+    _print(output.console_for(options.json), content)
     return 0 if content["status"] == "OK" else 1
 
 
@@ -128,14 +120,12 @@ def _print(console: Console, content: Content) -> None:
         )
     console.print(notice_of_terminal_states(content["terminal"]))
     if content["steps"]:
-        console.print(
-            f"This is the first of {counted(content['steps'], 'step')}. --json has them all."
-        )
+        steps = counted(content["steps"], "step")
+        console.print(f"This is the first of {steps}. --json has them all.")
     elif content["criterion"] == Criterion.DISCOUNTED:
         radius = content["radius"]
-        console.print(
-            "Largest spectral radius: " + ("not found." if radius is None else f"{radius:.10g}")
-        )
+        shown = "not found." if radius is None else f"{radius:.10g}"
+        console.print(f"Largest spectral radius: {shown}")
         console.print(f"Admissible: {_ADMISSIBLE[content['admissible']]}")
     if content["hint"]:
         console.print(printable(content["hint"]), style="bold")
@@ -144,15 +134,12 @@ def _print(console: Console, content: Content) -> None:
 def _print_states(console: Console, content: Content) -> None:
     states, terminal = content["states"], set(content["terminal"])
     *numbers, _ = next(iter(states.values()))
-    rows = [
-        (
-            name,
-            *(cell_text(row[column]) for column in numbers),
-            row["action"] or ("(terminal)" if name in terminal else "-"),
-        )
-        for name, row in itertools.islice(states.items(), MOST_ROWS)
-    ]
-    print_some(console, ("state", *numbers, "action"), rows, len(states), (0, len(numbers) + 1))
+    rows = []
+    for name, row in itertools.islice(states.items(), output.MOST_ROWS):
+        action = row["action"] or ("(terminal)" if name in terminal else "-")
+        rows.append((name, *(output.cell_text(row[column]) for column in numbers), action))
+    header = "state", *numbers, "action"
+    output.print_some(console, header, rows, len(states), (0, len(header) - 1))
     bound = content["error_bound"]
     if bound is None:
         console.print(
@@ -172,7 +159,7 @@ def _print_failure(console: Console, content: Content) -> None:
         )
     if culprits:
         rows = [(name, ", ".join(actions)) for name, actions in culprits.items()]
-        print_some(console, ("state", "action"), rows[:_CULPRITS], len(rows), (0, 1))
+        output.print_some(console, ("state", "action"), rows[:_CULPRITS], len(rows), (0, 1))
         console.print("\nLower the discounts there, or add a way to end.")
 
 
@@ -200,12 +187,10 @@ def _finite(x: Any) -> float | None:
 def _by_state(mdp: MDP, policy: Any, **columns: Any) -> Content:
     states, actions = labels(mdp.states, mdp.n_states), labels(mdp.actions, mdp.n_actions)
     taken = [actions[a] if a >= 0 else None for a in np.where(mdp.terminal, -1, policy).tolist()]
-    cells = {name: map(json_number, np.asarray(x).tolist()) for name, x in columns.items()}
+    cells = {name: map(output.json_number, np.asarray(x).tolist()) for name, x in columns.items()}
     rows = zip(*cells.values(), taken, strict=True)
-    return {
-        state: dict(zip([*cells, "action"], row, strict=True))
-        for state, row in zip(states, rows, strict=True)
-    }
+    records = (dict(zip([*cells, "action"], row, strict=True)) for row in rows)
+    return dict(zip(states, records, strict=True))
 
 
 def _solution(mdp: MDP, found: Solution | Average) -> Content:

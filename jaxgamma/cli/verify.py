@@ -23,6 +23,7 @@ from jaxgamma.cli.report import (
 from jaxgamma.errors import InputError
 from jaxgamma.io.archive import write_archive
 from jaxgamma.io.atomic import replacing
+from jaxgamma.io.files import Reading
 from jaxgamma.model.dynamics import require_rows
 from jaxgamma.model.labels import notice_of_terminal_states
 from jaxgamma.model.mdp import MDP
@@ -59,9 +60,8 @@ def run_verify(options: VerifyOptions, processes: ProcessGroup) -> int:
             resume=checkpointer.resume,
             progress=progress,
         )
-    status = processes.together(
-        lambda: _conclude(options, report, found) if processes.rank == 0 else 0
-    )
+    is_first = processes.rank == 0
+    status = processes.together(lambda: _conclude(options, report, found) if is_first else 0)
     checkpointer.finish()
     return processes.gather(status)[0]
 
@@ -69,7 +69,7 @@ def run_verify(options: VerifyOptions, processes: ProcessGroup) -> int:
 def _prepare(options: VerifyOptions) -> tuple[Found, list[Job]]:
     """All that can be refused is refused here."""
     claims = by_name(options.claims or None)
-    found = {name: find_model(name, options.discount) for name in options.models or ()}
+    found = {name: find_model(name, Reading(options.discount)) for name in options.models or ()}
     jobs = choose_jobs(options, {name: model for name, (model, _) in found.items()})
     plan(claims, jobs)
     if options.exact is not None:
@@ -209,11 +209,8 @@ def require_feasible(claims: Iterable[str], jobs: list[Job]) -> None:
 
 def _recheck_in_fractions(console: Console, report: Report) -> dict[str, dict[str, Any]]:
     """Each claim's shortlisted instances, by their exact verdict."""
-    found: dict[str, dict[str, Any]] = {
-        name: {outcome.value: [] for outcome in ExactVerdict}
-        for name in report._statements
-        if name in RESIDUALS
-    }
+    names = [name for name in report._statements if name in RESIDUALS]
+    found: dict[str, dict[str, Any]] = {name: {x.value: [] for x in ExactVerdict} for name in names}
     with console.status("rechecking in fractions"):
         for name, instance, outcome in recheck_exactly(report):
             found[name][outcome].append(instance)

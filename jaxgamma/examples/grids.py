@@ -54,9 +54,8 @@ def gridworld(
     if not (size := int(is_open.sum())):
         raise InputError("layout has no cell that is not a wall.")
     cells, kinds, own = np.argwhere(is_open), grid[is_open], np.arange(size)[:, None]
-    numbers = np.pad(
-        np.where(is_open, is_open.cumsum().reshape(grid.shape) - 1, -1), 1, constant_values=-1
-    )
+    numbers = np.where(is_open, is_open.cumsum().reshape(grid.shape) - 1, -1)
+    numbers = np.pad(numbers, 1, constant_values=-1)
     ahead = numbers[*np.moveaxis(cells[:, None] + 1 + np.array(list(MOVES.values())), -1, 0)]
     is_goal = np.isin(kinds, list(goals))
     index = np.repeat(np.where(ahead < 0, own, ahead)[:, None], 4, 1)
@@ -67,9 +66,8 @@ def gridworld(
         chances = xp.broadcast_to(chances, index.shape)
         rows = Successors(index, chances)
         if size <= _DENSE_UP_TO:
-            rows = sum(
-                chances[..., m, None] * (index[..., m, None] == own.T[None]) for m in range(4)
-            )
+            moves = (chances[..., m, None] * (index[..., m, None] == own.T[None]) for m in range(4))
+            rows = sum(moves)
             index = np.broadcast_to(own.T, rows.shape)
 
     def by_step(name: str, given: Any, otherwise: float) -> Any:
@@ -79,9 +77,8 @@ def gridworld(
             raise InputError(f"{name} has an entry for {kind!r}, but no open cell is of that kind.")
         distinct, which = np.unique(kinds, return_inverse=True)
         with host(is_concrete(dict(given))):
-            return xp.asarray([given.get(kind, otherwise) for kind in distinct], float)[
-                which[index]
-            ]
+            by_kind = xp.asarray([given.get(kind, otherwise) for kind in distinct], float)
+            return by_kind[which[index]]
 
     paid = dict.fromkeys(set(goals) & set(kinds), 1.0) if reward is None else reward
     return MDP(

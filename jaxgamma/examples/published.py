@@ -127,17 +127,10 @@ def inventory() -> MDP:
     stock, demand = units[:, None], 0.6 * 0.4**units
     left_over = demand @ np.eye(101)[np.maximum(stock - units, 0)]
     profit = (np.minimum(stock, units) @ demand)[:, None] - 0.2 * units - 0.8 * (units > 0)
-    return MDP(
-        Operator(
-            _restock,
-            1010,
-            101,
-            (jnp.asarray(left_over), jnp.asarray(rates)),
-            expect_policy=_restock_by,
-        ),
-        reward=np.repeat(np.where(stock + units <= 100, profit, -np.inf), 10, axis=0),
-        discount=np.tile(0.97 + grid, 101),
-    )
+    params = jnp.asarray(left_over), jnp.asarray(rates)
+    operator = Operator(_restock, 1010, 101, params, expect_policy=_restock_by)
+    reward = np.repeat(np.where(stock + units <= 100, profit, -np.inf), 10, axis=0)
+    return MDP(operator, reward, discount=np.tile(0.97 + grid, 101))
 
 
 def _restock(utility: Array, left_over: Array, rates: Array) -> Array:

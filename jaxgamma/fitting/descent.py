@@ -101,14 +101,13 @@ def _restarted(objective: Objective, search: Search, state: Descent) -> Descent:
     rescue = xp.where(begun & measured.escape.any(), measured.unit * measured.escape, rescue)
     at_rest = measured.is_flat() & ~rescue.any()
     finished = begun & (at_rest | hopeless | (state.steps == len(state.history)))
+    fresh = search.init(state.best.x, objective.unravel)
     return state._replace(
         here=state.best,
         gauge=measured,
         update=rescue,
         back_offs=xp.int32(0),
-        optimizer_state=typed_like(
-            state.optimizer_state, search.init(state.best.x, objective.unravel)
-        ),
+        optimizer_state=typed_like(state.optimizer_state, fresh),
         restarts=state.restarts + 1,
         is_first_step=xp.bool(True),
         restart=finished,
@@ -133,14 +132,12 @@ def _turn(objective: Objective, search: Search, state: Descent) -> Descent:
         return jax.value_and_grad(functools.partial(_loss_at_step, objective, state.steps))(x)
 
     is_proposed = ~state.is_first_step & (state.back_offs == 0)
-    loss, gradient = search.evaluate(
-        afresh, state.optimizer_state, is_proposed, _units(search, state)
-    )
+    units = _units(search, state)
+    loss, gradient = search.evaluate(afresh, state.optimizer_state, is_proposed, units)
     trial = Iterate(x, loss, norm(state.gauge.unit * gradient))
     finite = xp.isfinite(loss) & xp.isfinite(gradient).all()
-    attempt = Attempt(
-        trial, here, state.best, share * state.promised, state.back_offs, state.blocked
-    )
+    promised = share * state.promised
+    attempt = Attempt(trial, here, state.best, promised, state.back_offs, state.blocked)
 
     # Once the test is met, a step that fails is rounding, and not worth many halvings.
     patience = xp.where(here.slope <= state.gauge.tolerance(here.loss), 3, _BACK_OFFS)

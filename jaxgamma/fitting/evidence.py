@@ -141,9 +141,8 @@ class Likelihood(Evidence):
         faults = self._for(mdp)._faults(mdp)
         if self.weights is not None:
             bad = ~((self.weights >= 0) & (self.weights < jnp.inf))
-            faults.append(
-                Fault(bad, "weights", self.weights, "but a weight is finite and not negative")
-            )
+            rule = "but a weight is finite and not negative"
+            faults.append(Fault(bad, "weights", self.weights, rule))
         return any_fault(type(self).__name__, faults)
 
 
@@ -208,9 +207,8 @@ class Utilities(Evidence):
 
     def _faults(self, mdp: MDP) -> list[Fault]:
         self._require_a_value_for_each_state()
-        infinite = Fault(
-            xp.isinf(self.values), "values", self.values, "but NaN marks what was not observed"
-        )
+        rule = "but NaN marks what was not observed"
+        infinite = Fault(xp.isinf(self.values), "values", self.values, rule)
         return [*_prospect_faults(self.policies, self.prefix, mdp), infinite]
 
     def _reward_unit(self) -> Float[Array, ""]:
@@ -294,9 +292,8 @@ class Preferences(Likelihood):
             faults.append(Fault(improper, "starts", starts, "which is not a distribution"))
             count, kind = len(starts), "start"
         for name, rows in (("better", self.better), ("worse", self.worse)):
-            faults.append(
-                out_of_range(f"the policy of {name}", rows[:, 0], len(self.policies), "policies")
-            )
+            n_policies = len(self.policies)
+            faults.append(out_of_range(f"the policy of {name}", rows[:, 0], n_policies, "policies"))
             faults.append(out_of_range(f"the {kind} of {name}", rows[:, 1], count, f"{kind}s"))
         return faults
 
@@ -324,9 +321,8 @@ def _pairs(better: Any, worse: Any, shape: str, kinds: Any, weights: Any) -> dic
 def _logit(better: Array, worse: Array) -> Array:
     """NaN goes in last, so that a row of weight zero cannot spoil the gradient."""
     undefined = jnp.isnan(better - worse)
-    return jnp.where(
-        undefined, jnp.nan, jax.nn.log_sigmoid(jnp.where(undefined, 0, better - worse))
-    )
+    difference = jnp.where(undefined, 0, better - worse)
+    return jnp.where(undefined, jnp.nan, jax.nn.log_sigmoid(difference))
 
 
 @_pytree
@@ -373,15 +369,11 @@ class Segments(Likelihood):
         for name, steps in (("better", self.better), ("worse", self.worse)):
             real = steps[..., 0] != -1
             state, action = xp.moveaxis(xp.where(real[..., None], steps, 0), -1, 0)
+            unavailable = real & ~_picked(mdp.available, state, action)
             faults += [
                 out_of_range(f"the state of {name}", state, mdp.n_states, "states"),
                 out_of_range(f"the action of {name}", action, mdp.n_actions, "actions"),
-                Fault(
-                    real & ~_picked(mdp.available, state, action),
-                    name,
-                    steps,
-                    "and that action is unavailable there",
-                ),
+                Fault(unavailable, name, steps, "and that action is unavailable there"),
                 Fault(real & (xp.cumsum(~real, 1) > 0), name, steps, "but padding came before it"),
             ]
         return faults
@@ -401,10 +393,8 @@ class Segments(Likelihood):
         length, sides = max(self.better.shape[1], self.worse.shape[1]), (self.better, self.worse)
 
         def joined(*each: Array) -> Array:
-            padding = [((0, 0), (0, length - x.shape[1])) for x in each]
-            return xp.stack(
-                [xp.pad(x, n, constant_values=-1) for x, n in zip(each, padding, strict=True)]
-            )
+            widths = [(x, ((0, 0), (0, length - x.shape[1]))) for x in each]
+            return xp.stack([xp.pad(x, width, constant_values=-1) for x, width in widths])
 
         state, action = (joined(*(x[..., i] for x in sides)) for i in range(2))
         pairs = zip(sides, self._following, strict=True)
@@ -412,9 +402,8 @@ class Segments(Likelihood):
         steps = state[..., :-1], action[..., :-1], state[..., 1:]
         discounts, is_seen = step_discount(mdp, *steps), [x is not None for x in self._following]
         if any(is_seen) and mdp.ends is not None:  # Such a side was seen not to end.
-            going_on = step_discount(
-                unchecked(mdp, discount=discount_if_going_on(mdp, as_given=False)), *steps
-            )
+            unending = unchecked(mdp, discount=discount_if_going_on(mdp, as_given=False))
+            going_on = step_discount(unending, *steps)
             discounts = xp.where(xp.reshape(xp.array(is_seen), (2, 1, 1)), going_on, discounts)
         so_far = xp.cumprod(xp.where(steps[2] < 0, 1, discounts), 2)
         return state, action, following, xp.pad(so_far, ((0, 0), (0, 0), (1, 0)), constant_values=1)
@@ -503,17 +492,13 @@ class Choices(Likelihood):
             raise InputError(
                 f"The model has {len(mdp)} environments, so Choices needs environment."
             )
+        unavailable = ~_picked(mdp.available, *places)
         return [
             *([] if self.time is None else [out_of_range("time", self.time, self.steps, "steps")]),
             out_of_range("environment", places[0], len(mdp), "environments"),
             out_of_range("states", self.states, mdp.n_states, "states"),
             out_of_range("actions", self.actions, mdp.n_actions, "actions"),
-            Fault(
-                ~_picked(mdp.available, *places),
-                "actions",
-                self.actions,
-                "which is unavailable in that state",
-            ),
+            Fault(unavailable, "actions", self.actions, "which is unavailable in that state"),
         ]
 
     def _log_likelihood(self, mdp: MDP) -> Array:

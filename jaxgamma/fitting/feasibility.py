@@ -86,11 +86,8 @@ def strict_order(system: System, is_strict: np.ndarray, dtype: Any) -> tuple[Any
             duals = duals if rows is unscaled else duals / by_row
             return reward, gaps[is_strict].min(), duals / duals[is_strict].sum(), Status.OK
         weights = system.polished(duals * by_row if rows is unscaled else duals)
-        if (
-            (weights[is_strict] >= 0).all()
-            and weights[is_strict].any()
-            and system.is_proof(weights)
-        ):
+        strict = weights[is_strict]
+        if (strict >= 0).all() and strict.any() and system.is_proof(weights):
             return 0, 0.0, weights, Status.INFEASIBLE
     if is_strict.all() and 0 < system.rows.size <= _IN_DECIMALS_UP_TO:
         return _in_decimals(system, dtype)
@@ -119,14 +116,8 @@ def _solve_game(payoff: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     (count, size), exact = payoff.shape, np.vectorize(decimal.Decimal, otypes=[object])
     with decimal.localcontext(prec=_DIGITS):
         positive = exact(payoff.T) + decimal.Decimal(1 + 2 * np.abs(payoff).max())
-        table = exact(
-            np.block(
-                [
-                    [np.zeros((size, count)), np.eye(size), np.ones((size, 1))],
-                    [-np.ones(count), np.zeros(size + 1)],
-                ]
-            )
-        )
+        constraints = [np.zeros((size, count)), np.eye(size), np.ones((size, 1))]
+        table = exact(np.block([constraints, [-np.ones(count), np.zeros(size + 1)]]))
         table[:-1, :count], basis = positive, np.arange(count, count + size)
         noise = decimal.Decimal(10) ** (20 - _DIGITS)
         for _ in range(20 * size + 100):
@@ -139,10 +130,8 @@ def _solve_game(payoff: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             table[row], basis[row] = pivot_row, column
     primal = np.zeros(count + size)
     primal[basis] = table[:-1, -1]
-    mixed = (
-        np.where(x > float(noise), x, 0)
-        for x in (primal[:count], table[-1, count:-1].astype(float))
-    )
+    both = primal[:count], table[-1, count:-1].astype(float)
+    mixed = (np.where(x > float(noise), x, 0) for x in both)
     weights, signed = (x / (x.sum() or 1) for x in mixed)
     return weights, signed
 
@@ -164,9 +153,8 @@ def exact_values(system: System, values: np.ndarray, dtype: Any) -> tuple[Any, .
     for candidate in np.where(is_noise, 0, reward), reward:
         residual = values - system.rows @ candidate.astype(dtype)
         allowed = _ROOM * (system.rounding @ np.abs(candidate) + system.eps * np.abs(values))
-        allowed = np.maximum(
-            allowed, np.minimum(allowed.max(initial=0), noise**0.5 * np.abs(values))
-        )
+        floor = np.minimum(allowed.max(initial=0), noise**0.5 * np.abs(values))
+        allowed = np.maximum(allowed, floor)
         is_sharp = allowed.max(initial=0) <= system.eps**0.25 * np.abs(values).max(initial=0)
         if is_sharp and (np.abs(residual) <= allowed).all():
             return candidate + 0.0, np.nan, 0, Status.OK

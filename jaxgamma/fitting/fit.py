@@ -80,13 +80,8 @@ class Fit:
         if self.loss.ndim:
             edge = f"{self.at_edge.sum()} at the edge of admissibility"
             return f"Fit: {self.converged.sum()} of {self.loss.size} converged, {edge}"
-        ending = (
-            "converged"
-            if self.converged
-            else "at the edge of admissibility"
-            if self.at_edge
-            else "not converged"
-        )
+        failure = "at the edge of admissibility" if self.at_edge else "not converged"
+        ending = "converged" if self.converged else failure
         steps = counted(int(self.steps), "step")
         why = [] if self.converged else textwrap.wrap(_WHY[int(self._ending)], 88)
         first = f"Fit: {ending} after {steps}, loss {self.loss:.8g}"
@@ -223,7 +218,7 @@ def _conclude(objective: Objective, start: Array, state: Descent) -> Fit:
     began, is_cut_short = (state.steps > 0) & is_last, state.steps == len(history)
     at_edge = state.blocked & ~state.gauge.is_flat() & began & ~is_cut_short
     at_edge |= _ran_to_the_edge(objective, start, best.x, loss, state.gauge)
-    reasons = [at_edge, ~is_last, is_cut_short, state.gauge.is_flat()]
+    reasons = [at_edge, ~is_last, is_cut_short, state.gauge.is_flat()]  # In the order of `_WHY`.
     ending = xp.select(reasons, list(map(xp.int32, range(4))), xp.int32(4))
     converged = state.gauge.is_minimum() & began & ~at_edge
     padded = history[xp.minimum(xp.arange(len(history)), steps)]

@@ -157,9 +157,8 @@ def _curvature(information: Float[Array, "P P"], jacobian: Float[Array, "Q P"]) 
     eps, diagonal = jnp.finfo(information.dtype).eps, jnp.abs(jnp.diagonal(information))
     tiny = jnp.finfo(information.dtype).tiny ** 0.5
     # Scaled to a unit diagonal, so that a parameter with little evidence is not called flat.
-    scale = jnp.sqrt(
-        jnp.where(diagonal > eps * diagonal.max(), diagonal, jnp.maximum(diagonal.max(), tiny))
-    )
+    is_known = diagonal > eps * diagonal.max()
+    scale = jnp.sqrt(jnp.where(is_known, diagonal, jnp.maximum(diagonal.max(), tiny)))
     curvature, directions = jnp.linalg.eigh(information / jnp.outer(scale, scale))
     curved, directions = (curvature > eps**0.5)[None], directions / scale[:, None]
     along = _dot(jacobian, directions) ** 2

@@ -57,9 +57,8 @@ class Objective:
     def model_at(self, x: Float[Array, " N"]) -> tuple[MDP, Any]:
         """The model, and its parameters."""
         params = self.unravel(x)
-        return self.build(params) if isinstance(self.build, Table) else _built(
-            self.build, params
-        ), params
+        mdp = self.build(params) if isinstance(self.build, Table) else _built(self.build, params)
+        return mdp, params
 
     @bounded_jit
     def held_out_loss(self, x: Float[Array, " N"]) -> Float[Array, ""]:
@@ -203,15 +202,11 @@ def unidentified(objective: Objective) -> str | None:
         available = np.asarray(table.template.available).reshape(-1, *available.shape).any(0)
     if len(choices) == len(terms):
         return _by_choices(table, available, choices)
-    if (
-        len(utilities) == len(terms)
-        and table.features is None
-        and table.discount in ("state-action", "transition")
-    ):
+    is_free = table.features is None and table.discount in ("state-action", "transition")
+    if len(utilities) == len(terms) and is_free:
         return _by_utilities(available, utilities)
-    if len(segments) == len(terms) and all(
-        t.better.shape[1] == t.worse.shape[1] == 1 for t in segments
-    ):
+    are_single_steps = all(t.better.shape[1] == t.worse.shape[1] == 1 for t in segments)
+    if len(segments) == len(terms) and are_single_steps:
         return "no discount enters a segment of one step."
     return None
 
@@ -239,19 +234,12 @@ def _by_choices(table: Table, available: np.ndarray, choices: list[Choices]) -> 
 
 
 def _by_utilities(available: np.ndarray, utilities: list[Utilities]) -> str | None:
-    if not _concrete([t.policies for t in utilities]) or any(
-        t.prefix is not None for t in utilities
-    ):
+    has_prefix = any(t.prefix is not None for t in utilities)
+    if has_prefix or not _concrete([t.policies for t in utilities]):
         return None
     actions = np.eye(available.shape[1])
-    takers = sum(
-        (
-            actions[np.asarray(t.policies)]
-            if is_deterministic(t.policies)
-            else np.asarray(t.policies) > 0
-        ).sum(0)
-        for t in utilities
-    )
+    policies = (np.asarray(t.policies) for t in utilities)
+    takers = sum((actions[x] if is_deterministic(x) else x > 0).sum(0) for x in policies)
     lonely = np.argwhere(available & (takers < 2))
     if not len(lonely):
         return None

@@ -83,19 +83,16 @@ def admissible_discount(transition: Any, logits: Any, log_weights: Any) -> Float
             f"end in {pairs} and {pairs[:1]}, after the batch axes of transition if it has any."
         )
     dtype = working_dtype(mdp.reward, logits, log_weights)
-    logits, log_weights = (
-        Batched(broadcast(cast(x, dtype), own), shape[:-2])
-        for x, own in ((logits, shape), (log_weights, shape[:-1]))
-    )
+    logits = Batched(broadcast(cast(logits, dtype), shape), shape[:-2])
+    log_weights = Batched(broadcast(cast(log_weights, dtype), shape[:-1]), shape[:-2])
     return run(_admissible_discount, mdp, logits, log_weights)
 
 
 def _admissible_discount(mdp: MDP, logits: Array, log_weights: Array) -> Array:
     log_weights = xp.clip(log_weights, *(xp.finfo(logits.dtype).max * x for x in (-0.25, 0.25)))
     weights = xp.exp(xp.maximum(log_weights - log_weights.max(), -2 * _LOG_WEIGHT_LIMIT))
-    contraction = xp.minimum(
-        xp.exp(-xp.logaddexp(0, -logits)), _largest_contraction(mdp.reward.dtype)
-    )
+    sigmoid = xp.exp(-xp.logaddexp(0, -logits))
+    contraction = xp.minimum(sigmoid, _largest_contraction(mdp.reward.dtype))
     discount = _discount(contraction, weights, undiscounted(mdp).apply(weights))
     return nan_where(~is_valid(mdp), discount, (mdp, logits, log_weights))
 
@@ -237,9 +234,8 @@ def tabular(
         template = renamed(template, states, actions)
     pairs, dtype = template.reward.shape[-2:], template.reward.dtype
     if features is not None:
-        features = jnp.asarray(
-            by_labels(template, features_by_pair(template, features), "features", "S A F"), dtype
-        )
+        by_pair = features_by_pair(template, features)
+        features = jnp.asarray(by_labels(template, by_pair, "features", "S A F"), dtype)
         if features.ndim != 3 or features.shape[:2] != pairs:
             raise InputError(
                 f"features has shape {features.shape}, but it must be [{pairs[0]}, {pairs[1]}, F]."
@@ -263,9 +259,8 @@ def _template(given: Any, available: Any, discount: Any) -> MDP:
     if isinstance(given, MDP):
         batch = len(given.batch_shape)
     else:
-        batch = (
-            count_axes(given) if has_labels(given) else len(form_of(given).checked_shape())
-        ) - 3
+        n_axes = count_axes(given) if has_labels(given) else len(form_of(given).checked_shape())
+        batch = n_axes - 3
     if batch > 1:
         raise InputError(
             f"transition has {batch} batch axes, but at most one, of environments. "

@@ -38,9 +38,8 @@ def coefficients(mdp: MDP, evidence: Any, used: np.ndarray) -> tuple[np.ndarray,
     sides = sides_of(evidence)[:, used]
     distinct, which = np.unique(sides.reshape(-1, 2), axis=0, return_inverse=True)
     visits = _visits_by_step(mdp, evidence, *distinct.T)
-    better, *worse = visits.reshape(*visits.shape[:2], mdp.reward.size)[
-        which.reshape(sides.shape[:2])
-    ]
+    flat = visits.reshape(*visits.shape[:2], mdp.reward.size)
+    better, *worse = flat[which.reshape(sides.shape[:2])]
     other = worse[0] if worse else 0 * better
     # Steps that two prospects share cancel exactly, however small the rest is.
     sizes = ((better + other) * (better != other).any(2, keepdims=True)).sum(1)
@@ -73,9 +72,8 @@ def _visits_by_step(mdp: MDP, evidence: Any, numbers: np.ndarray, starts: np.nda
         onward = functools.cache(
             lambda n, x=policies: follow(mdp, x[n]).matrix.for_solving().transpose()
         )
-        here = np.array([onward(n).apply(x) for n, x in zip(numbers, here, strict=True)]).reshape(
-            here.shape
-        )
+        moved = [onward(n).apply(x) for n, x in zip(numbers, here, strict=True)]
+        here = np.array(moved).reshape(here.shape)
     visits = _for_ever(mdp, evidence.policies, numbers, here)
     if not np.isfinite(found := np.stack([*steps, visits], 1)).all():
         raise InputError
@@ -98,9 +96,8 @@ def _for_ever(mdp: MDP, policies: np.ndarray, numbers: np.ndarray, starts: Any) 
     if mdp.n_states <= MEDIUM and len(policies) > 1:
         weights = _weights(mdp, policies)
         paths = eliminate(np.einsum("psa,sat->stp", weights, discounted(mdp).in_full()), PLAIN)
-        is_ordinary = (paths.sum(1) < ordinary_horizon(np.float64)).all(0) & np.all(
-            weights.any(2), 1
-        )
+        is_short = (paths.sum(1) < ordinary_horizon(np.float64)).all(0)
+        is_ordinary = is_short & np.all(weights.any(2), 1)
         done = is_ordinary[numbers]
         visits = starts[done] + np.einsum("ns,stn->nt", starts[done], paths[..., numbers[done]])
         found[done], left = visits[..., None] * weights[numbers[done]], left & ~done

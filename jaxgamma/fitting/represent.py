@@ -82,11 +82,9 @@ def _explanation(found: Representation) -> Iterator[str]:
         yield "  No reward expresses this evidence with these discounts. The proof uses:"
         states, used = labels(found.mdp.states, found.mdp.n_states), np.argwhere(witness)
         for place in used[:_SHOWN_ROWS]:
-            row = (
-                f"policy {place[0]} from state {states[place[1]]}"
-                if len(place) > 1
-                else f"row {place[0]}"
-            )
+            row = f"row {place[0]}"
+            if len(place) > 1:
+                row = f"policy {place[0]} from state {states[place[1]]}"
             yield f"    {row}, with weight {witness[*place]:.4g}"
         if len(used) > _SHOWN_ROWS:
             yield f"    and {len(used) - _SHOWN_ROWS:,} more, which .witness lists."
@@ -190,9 +188,8 @@ def _refuse_divergence(mdp: MDP, evidence: Any) -> None:
 def _represent(mdp: MDP, evidence: Any, is_strict: Array) -> tuple[Array, ...]:
     shape = evidence.values.shape if isinstance(evidence, Utilities) else evidence.better.shape[:1]
     like = jax.ShapeDtypeStruct((*mdp.reward.shape, math.prod(shape)), mdp.reward.dtype)
-    reward, margin, weights, status = tiled(
-        _DECIDE, like, without_functions(mdp), evidence, is_strict
-    )
+    bare = without_functions(mdp)
+    reward, margin, weights, status = tiled(_DECIDE, like, bare, evidence, is_strict)
     if not isinstance(evidence, Utilities):
         margin = with_derivatives_of(_weighted_margin, (mdp, evidence, reward, weights), margin)
     return (
@@ -220,9 +217,8 @@ def _decide(mdp: MDP, evidence: Any, is_strict: np.ndarray) -> tuple[Any, ...]:
         mdp = jax.tree.map(lambda x: x.astype(float) if x.dtype.kind == "f" else x, mdp)
         eps = float(np.finfo(float).eps)
         if isinstance(evidence, Utilities):
-            eps = float(
-                max(np.finfo(x).eps for x in (dtype, np.result_type(evidence.values, np.float32)))
-            )
+            dtypes = dtype, np.result_type(evidence.values, np.float32)
+            eps = float(max(np.finfo(x).eps for x in dtypes))
         if _goes_by_state(mdp, evidence) and (found := _state_by_state(mdp, evidence, free, eps)):
             return found
         rows, rounding = (x[:, free.ravel()] for x in coefficients(mdp, evidence, used))

@@ -29,6 +29,8 @@ from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.placement import is_concrete, known_value
 from jaxgamma.solvers.trajectories import Trajectory
 
+_UNDEFINED = -2  # A state that is out of range, and is not the −1 of padding.
+
 
 class AxisLabels(NamedTuple):
     """The labels along one axis of a field of some evidence, which has met no model yet."""
@@ -55,9 +57,8 @@ def detach_labels(field: str, x: Any, state_axis: int) -> tuple[Any, tuple[AxisL
     if not has_labels(x):
         return x, ()
     found = {axis: labels for axis, labels in labels_by_axis(x) if isinstance(labels, list)}
-    kept = tuple(
-        AxisLabels(field, i, i > state_axis, tuple(found[i])) for i in found if i >= state_axis
-    )
+    own = [i for i in found if i >= state_axis]
+    kept = tuple(AxisLabels(field, i, i > state_axis, tuple(found[i])) for i in own)
     kinds = {False: "state", True: "action"}
     axes = [
         Axis(Numbering(kinds[a.of_actions], tuple(map(str, a.labels)), len(a.labels))) for a in kept
@@ -124,9 +125,8 @@ def coded(field: str, x: Any, shape: str, kinds: dict[int | None, str]) -> tuple
     if named is None or not has_text:
         x = indices(field, x if named is None else named.tolist(), shape)
         is_traced = isinstance(x, jax.core.Tracer)  # As in the solvers, it then holds positions.
-        return x, () if is_traced else tuple(
-            Coded(field, c, k == "action", None) for c, k in kinds.items()
-        )
+        by_number = tuple(Coded(field, c, k == "action", None) for c, k in kinds.items())
+        return x, () if is_traced else by_number
     _require_shape(field, named, shape)
     labels = []
     for column, kind in kinds.items():
@@ -143,7 +143,7 @@ def _by_trajectory(path: Trajectory) -> Trajectory:
     if not path.state.size:
         raise InputError(f"The trajectories have the shape {path.state.shape}, and so no steps.")
     path = Trajectory(*(xp.asarray(x).reshape(-1, x.shape[-1]) for x in path))
-    return path._replace(state=xp.where(xp.isnan(path.discount), -2, path.state))
+    return path._replace(state=xp.where(xp.isnan(path.discount), _UNDEFINED, path.state))
 
 
 def segments_of(given: Any) -> tuple[Any, Array | None]:
@@ -153,7 +153,7 @@ def segments_of(given: Any) -> tuple[Any, Array | None]:
     with host(is_concrete(given)):
         path = _by_trajectory(given)
         stops = path.discount == 0
-        counts = (path.running | (path.state == -2)) & (xp.cumsum(stops, 1) == stops)
+        counts = (path.running | (path.state == _UNDEFINED)) & (xp.cumsum(stops, 1) == stops)
         steps = xp.where(counts[..., None], xp.stack([path.state, path.action], -1), -1)
         return steps, jnp.asarray(xp.where(counts, path.next_state, -1))
 
@@ -168,7 +168,7 @@ def choices_of(given: Trajectory, weights: Any, environment: Any) -> tuple[Any, 
                 raise InputError(f"{name} has shape {x.shape}, but the trajectories {shape[:-1]}.")
             return None if x is None else xp.repeat(xp.asarray(x).ravel(), shape[-1])
 
-        counts = (path.running | (path.state == -2)).ravel()
+        counts = (path.running | (path.state == _UNDEFINED)).ravel()
         # A plan goes by the step of the whole trajectory, even after a restart.
         states = path.state.ravel()
         actions = path.action.ravel()
@@ -258,9 +258,8 @@ def policy_array(name: str, x: Any, lead: str) -> tuple[Array, Labels]:
             shape.append(len(policies[0]))
             rows = (y.iloc if is_pandas(y) else y for y in policies)
             policies = [row[i] for row in rows for i in range(shape[-1])]
-        return jnp.arange(len(policies)).reshape(shape), (
-            NamedPolicies(name, pickle.dumps(policies)),
-        )
+        named = NamedPolicies(name, pickle.dumps(policies))
+        return jnp.arange(len(policies)).reshape(shape), (named,)
     x, labels = detach_labels(name, x, rank)
     x = jnp.asarray(as_array(name, x))
     if x.ndim != rank + (1 if is_deterministic(x) else 2) or len(x) == 0:
@@ -284,10 +283,9 @@ def policy_faults(name: str, policies: Array | None, mdp: MDP) -> list[Fault]:
     if is_deterministic(policies):
         taken = policies.clip(0, mdp.n_actions - 1)[..., None]
         allowed = xp.take_along_axis(available, taken, -1)[..., 0]
+        filled = xp.where(~acts & (policies == -1), 0, policies)
         return [
-            out_of_range(
-                name, xp.where(~acts & (policies == -1), 0, policies), mdp.n_actions, "actions"
-            ),
+            out_of_range(name, filled, mdp.n_actions, "actions"),
             Fault(acts & ~allowed, name, policies, "an action that is unavailable there"),
         ]
     proper = non_negative(policies).all(-1) & sums_to_one(policies.sum(-1))

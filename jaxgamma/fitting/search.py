@@ -35,11 +35,8 @@ def _update(g: Any, state: _State, x: Any = None) -> tuple[Any, _State]:
         rho = xp.where(convex, 1 / curvature, 0)
         # Backtracking never lengthens a step, so where the loss is not convex, this does.
         moved = (s != 0).any()
-        scale = xp.where(
-            convex,
-            xp.where(state.scaled, 1, (s @ s) * rho),
-            xp.where(moved, 2, 1 / xp.abs(g).max()),
-        )
+        if_convex = xp.where(state.scaled, 1, (s @ s) * rho)
+        scale = xp.where(convex, if_convex, xp.where(moved, 2, 1 / xp.abs(g).max()))
         scale = xp.where(convex & ~state.scaled, scale / state.inverse_hessian[0, 0], scale)
         hy = scale * (state.inverse_hessian @ y)
         v = rho * ((1 + rho * (y @ hy)) / 2 * s - hy)
@@ -110,14 +107,10 @@ class Search:
         """The next update, and the optimiser's new state."""
         if not self.works_in_units:
             slopes, x = unravel(slopes), unravel(x)
-        known = {
-            "value": loss,
-            "grad": slopes,
-            self.name_of_the_loss: lambda x: loss_of(raveled(x)),
-        }
-        update, new = optax.with_extra_args_support(self.optimizer).update(
-            slopes, state, x, **known
-        )
+        known: dict[str, Any] = {"value": loss, "grad": slopes}
+        known[self.name_of_the_loss] = lambda x: loss_of(raveled(x))
+        optimizer = optax.with_extra_args_support(self.optimizer)
+        update, new = optimizer.update(slopes, state, x, **known)
         return raveled(update), typed_like(state, new)
 
     def accepts(self, step: Attempt) -> Bool[Array, ""]:
@@ -176,9 +169,8 @@ def search_for(optimizer: Any, params: Any) -> Search:
     state = jax.eval_shape(optimizer.init, params)
 
     def holds(kind: type) -> bool:
-        return any(
-            isinstance(x, kind) for x in jax.tree.leaves(state, lambda x: isinstance(x, kind))
-        )
+        nodes = jax.tree.leaves(state, lambda x: isinstance(x, kind))
+        return any(isinstance(x, kind) for x in nodes)
 
     if holds(optax.LookaheadState):
         raise InputError(

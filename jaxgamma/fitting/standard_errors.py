@@ -130,11 +130,8 @@ def summary(
     inference = infer(model, evidence, found, method, of, clusters, negative_log_likelihood)
     names = list(_names(inference.estimates, "params" if of is None else "quantity"))
     estimates = np.concatenate([np.ravel(x) for x in jax.tree.leaves(inference.estimates)])
-    columns: tuple[Any, ...] = (
-        names,
-        estimates,
-        *map(np.asarray, (errors_of(inference), inference.at_edge)),
-    )
+    errors, at_edge = np.asarray(errors_of(inference)), np.asarray(inference.at_edge)
+    columns: tuple[Any, ...] = names, estimates, errors, at_edge
     remark = "" if found._shrunk_by else "not at a minimum"
     rows = [_row(*row) for row in zip(*columns, [remark] * len(names), strict=True)]
     table = text_table([("parameter", "estimate", "std. error", "95% interval", ""), *rows])
@@ -166,9 +163,8 @@ def _about(inference: Inference, found: Fit) -> Iterator[str]:
     terms, loss = inference.objective.terms, float(found.loss)
     if found._shrunk_by:
         loss = float(inference.objective.of_model(found.mdp))
-    choices, utilities = (
-        all(isinstance(x, kind) for x in terms) for kind in (Likelihood, Utilities)
-    )
+    choices = all(isinstance(x, Likelihood) for x in terms)
+    utilities = all(isinstance(x, Utilities) for x in terms)
     if choices or utilities:
         counts = np.asarray(counts_of(inference.objective))
         count = float(counts.sum())
@@ -184,9 +180,8 @@ def _about(inference: Inference, found: Fit) -> Iterator[str]:
         how += f", {counted(many := len(np.unique(used)), 'cluster')}"
         how += " (with so few, they tend to be too small)" * (many < _FEW_CLUSTERS)
     if found._shrunk_by:
-        kind = (
-            "penalised" if found._shrunk_by == "penalty" else "stopped early on validation evidence"
-        )
+        is_penalised = found._shrunk_by == "penalty"
+        kind = "penalised" if is_penalised else "stopped early on validation evidence"
         how = f"none, because this fit was {kind} and is not a maximum of the likelihood"
     yield f"Standard errors: {how}"
     edge = ", it ran to the edge of admissibility" * bool(found.at_edge)

@@ -55,9 +55,8 @@ def read_delimited(path: PathLike, wanted: Wanted, encoding: str | None) -> Shee
     text = re.sub("\r\n?", "\n", text) if "\r" in text else text
     lines = io.BytesIO(content := text.encode())
     top = [line.decode() for line in itertools.islice(lines, TITLE_LINES)]
-    readings = [
-        [(f"line {n}", _split(line, x)) for n, line in enumerate(top, 1)] for x in _DELIMITERS
-    ]
+    places = [(f"line {number}", line) for number, line in enumerate(top, 1)]
+    readings = [[(place, _split(line, x)) for place, line in places] for x in _DELIMITERS]
     header = find_header(readings, wanted)
     start, delimiter = header.row + 1, _DELIMITERS[header.reading]
     titles = readings[header.reading][header.row][1]

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,9 +47,7 @@ def _name_and_suffix(source: Any) -> tuple[Any, str]:
     return (source, Path(source).suffix.lower()) if is_path else ("the data frame", "")
 
 
-def _read_sheet(
-    source: Any, wanted: Wanted, sheet: str | int | None, encoding: str | None
-) -> Sheet:
+def _read_sheet(source: Any, wanted: Wanted, sheet: Any, encoding: str | None) -> Sheet:
     name, suffix = _name_and_suffix(source)
     if sheet is not None and suffix not in _WORKBOOKS:
         raise InputError("only a workbook has sheets.")
@@ -68,19 +66,22 @@ def _read_sheet(
     return read_frame(source, wanted)
 
 
-def read(
-    source: Any,
-    discount: Any = None,
-    reward: str = "reward",
-    sheet: str | int | None = None,
-    columns: Any = None,
-    values: str | None = None,
-    encoding: str | None = None,
-    states: Any = None,
-    actions: Any = None,
-    usual_discount: float | None = None,
-) -> tuple[MDP, dict[str, np.ndarray]]:
-    """The model, and any other arrays saved with it. `usual_discount` is for a table with none."""
+class Reading(NamedTuple):
+    """The arguments that a table and a log have in common."""
+
+    discount: Any = None
+    columns: Any = None
+    encoding: str | None = None
+    sheet: str | int | None = None
+    states: Any = None
+    actions: Any = None
+    usual_discount: float | None = None
+    """For rewards that come with no discount."""
+
+
+def read(source: Any, how: Reading, reward: str, values: Any) -> tuple[MDP, dict[str, np.ndarray]]:
+    """The model, and any other arrays saved with it."""
+    discount, columns, encoding, sheet, states, actions, usual_discount = how
     name, suffix = _name_and_suffix(source)
     with _naming(name):
         wanted = Wanted().titled(columns)
@@ -154,7 +155,8 @@ def load(
     >>> jg.load("cliff.csv").states
     ('low', 'middle', 'high')
     """
-    return read(path, discount, reward, sheet, columns, values, encoding, states, actions)[0]
+    how = Reading(discount, columns, encoding, sheet, states, actions)
+    return read(path, how, reward, values)[0]
 
 
 def from_log(
@@ -202,22 +204,13 @@ def from_log(
     [[0.5 0.5]
      [1.  0. ]]
     """
-    return count_steps(source, discount, columns, interval, time_format, encoding, states, actions)
+    how = Reading(discount, columns, encoding, None, states, actions, usual_discount=1.0)
+    return count_steps(source, how, interval, time_format)
 
 
-def count_steps(
-    source: Any,
-    discount: Any,
-    columns: Any,
-    interval: Any,
-    time_format: str | None,
-    encoding: str | None,
-    states: Any = None,
-    actions: Any = None,
-    sheet: str | None = None,
-    usual_discount: float | None = 1.0,
-) -> MDP:
+def count_steps(source: Any, how: Reading, interval: Any, time_format: str | None) -> MDP:
     """It is as deep in the stack as `read`, so that a notice points at the user's line."""
+    discount, columns, encoding, sheet, states, actions, usual_discount = how
     if isinstance(source, Trajectory):
         raise InputError("A trajectory is no log yet. Write from_log(to_frame(mdp, trajectory)).")
     index = getattr(source, "index", None) if hasattr(source, "to_frame") else None

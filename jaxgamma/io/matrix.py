@@ -52,11 +52,8 @@ def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
     table = Columns(sheet._replace(titles=["state"]), Wanted(("state",), ()))
     if dates := [title for title in sheet.titles[1:] if type(title) is Date]:
         raise InputError(f"the title {dates[0]} has become a date. Format the header as text.")
-    columns = [
-        (unguard(title), x)
-        for title, x in zip(sheet.titles[1:], sheet.columns[1:], strict=True)
-        if not x.holds("").all() or title
-    ]
+    titled = zip(sheet.titles[1:], sheet.columns[1:], strict=True)
+    columns = [(unguard(title), x) for title, x in titled if title or not x.holds("").all()]
     names, codes = table.names("state")
     is_blank = np.stack([x.holds("") for _, x in columns], 1)
     cells, columns, mark, notices = _cells_of(table, columns, set(names))
@@ -68,9 +65,8 @@ def read_matrix(sheet: Sheet, values: str | None) -> Transitions:
         table = Columns(table.sheet.only(rows), Wanted(("state",), ()))
         columns = [(title, x.only(rows)) for title, x in itertools.compress(columns, kept)]
     cells, side, titles = cells[rows][:, kept], table.names("state"), [x for x, _ in columns]
-    states, (row_state, column_state) = in_order_of_appearance(
-        side, (titles, np.arange(len(titles)))
-    )
+    top = titles, np.arange(len(titles))
+    states, (row_state, column_state) = in_order_of_appearance(side, top)
     if "" in titles:
         raise InputError(f"column {titles.index('') + 2} of the matrix has numbers, but no name.")
     for kind, along in ("rows", row_state), ("columns", column_state):
@@ -126,15 +122,13 @@ def _with_names(sheet: Sheet, values: str | None) -> Sheet:
             f"the matrix has {len(top)} columns, and {size} rows under its first. It must be "
             f"square, apart from any names along the top or down the side.{_NO_MATRIX}"
         )
-    columns = [
-        Column.of([x, *map(y.text, range(size))]) for x, y in zip(top, sheet.columns, strict=True)
-    ]
+    titled = zip(top, sheet.columns, strict=True)
+    columns = [Column.of([first, *map(x.text, range(size))]) for first, x in titled]
     if len(top) == size + 1:
         columns.insert(0, Column.of(list(map(str, range(size + 1)))))
     titles = [re.sub(r"(?i)^from[\s:_]+", "to ", columns[0].text(row)) for row in range(size + 1)]
-    return sheet._replace(
-        titles=["", *titles], columns=columns, lines=np.r_[sheet.header_line, sheet.lines]
-    )
+    lines = np.r_[sheet.header_line, sheet.lines]
+    return sheet._replace(titles=["", *titles], columns=columns, lines=lines)
 
 
 def _without_totals(
@@ -185,9 +179,8 @@ def _with_plain_names(sheet: Sheet) -> Sheet:
     spellings = collections.Counter(map(spelling_of, names))
     known = {spelling_of(x): x for x in names if spellings[spelling_of(x)] == 1 and x not in titles}
     titles = [x if x in names else known.get(spelling_of(x), x) for x in titles]
-    return sheet._replace(
-        titles=["", *titles], columns=[side._replace(distinct=names), *sheet.columns[1:]]
-    )
+    columns = [side._replace(distinct=names), *sheet.columns[1:]]
+    return sheet._replace(titles=["", *titles], columns=columns)
 
 
 def _all_start_with(word: str, names: list[str]) -> bool:
@@ -199,11 +192,9 @@ def _cells_of(
 ) -> tuple[np.ndarray, list[tuple[str, Column]], str | None, list[str]]:
     """A matrix's numbers, columns, decimal mark and notices. Remarks are left out."""
     notices = list(table.sheet.notices)
-    while (
-        len(columns) > 1
-        and columns[-1][0] not in row_names
-        and not any(map(looks_like_a_number, columns[-1][1].texts()))
-    ):
+    while len(columns) > 1 and columns[-1][0] not in row_names:
+        if any(map(looks_like_a_number, columns[-1][1].texts())):
+            break
         notices.append(f"ignored the column {columns.pop()[0]!r}, which holds no numbers.")
     columns = [(title, with_zeros(column)) for title, column in columns]
     mark, empty = decimal_mark_of(column for _, column in columns), table.sheet.empty

@@ -65,11 +65,8 @@ def parse(cell: str, mark: str | None) -> Number:
         text = text.translate(str.maketrans(",.", ".,"))
     plain = _PLAIN.fullmatch(text)
     if not plain or abs(float(text)) == float("inf"):
-        raise InputError(
-            f"is not a number with the file's decimal mark {mark or '.'!r}"
-            if re.search("[.,]", text)
-            else "is not a number"
-        )
+        with_mark = f" with the file's decimal mark {mark or '.'!r}"
+        raise InputError(f"is not a number{with_mark if re.search('[.,]', text) else ''}")
     digits = len(plain[1] or plain[2] or "") + shift - int((plain[3] or "e0")[1:6])
     # 0.5 is exact, 0.33 was rounded, and 0.166 may have been cut short.
     slack = 0.0 if digits < 2 else 0.005 if digits == 2 else 10.0**-digits

@@ -229,9 +229,8 @@ def read_table(
         _require_no_reward(table, wanted)
     if sum(name in table.columns for name in TIMES) == 1:
         raise InputError(f"a model in continuous time needs both columns {' and '.join(TIMES)}.")
-    states, (state, following) = in_order_of_appearance(
-        table.names("state"), table.names("next_state")
-    )
+    both = table.names("state"), table.names("next_state")
+    states, (state, following) = in_order_of_appearance(*both)
     actions, action = actions_in(table, np.arange(len(state)))
     steps = states, actions, state, action, following
     names = "probability", "reward", *["discount"] * needs_discount, *TIMES, LEAK

@@ -36,8 +36,7 @@ def to_frame(mdp: Any, solution: Any = None) -> Any:
     and claim, with the columns `instance`, `claim`, `verdict`, `error`, `tolerance` and `family`,
     and any columns that you recorded.
 
-    This function needs the extra `tables`. A batch, an `Operator` or a solution of another shape
-    raises a `ValueError`.
+    A batch, an `Operator` or a solution of another shape raises a `ValueError`.
 
     >>> cliff = jg.examples.cliff()
     >>> print(jg.to_frame(cliff, jg.solve(cliff)))
@@ -79,9 +78,8 @@ def _steps(path: Trajectory, mdp: MDP | None) -> dict[str, Any]:
         raise InputError(f"Trajectory {walker} met an unavailable action at step {step}.")
     running = fields.pop("running")
     goes_on = running[:, 1:] & (fields["state"][:, 1:] == fields["next_state"][:, :-1])
-    went_on, stopped = (
-        np.pad(x, ((0, 0), (0, 1)))[:, : shape[1]][running] for x in (goes_on, ~goes_on)
-    )
+    padded = (np.pad(x, ((0, 0), (0, 1))) for x in (goes_on, ~goes_on))
+    went_on, stopped = (x[:, : shape[1]][running] for x in padded)
     columns: dict[str, Any] = dict(zip(("id", "time"), np.nonzero(running), strict=True))
     columns |= {name: x[running] for name, x in fields.items()}
     step = [columns[name] for name in ("state", "action", "next_state")]

@@ -167,10 +167,8 @@ def table_columns(mdp: MDP) -> dict[str, list[Any]]:
     states, actions = labels(mdp.states, mdp.n_states), labels(mdp.actions, mdp.n_actions)
     rows = require_rows(mdp, "A table")
     steps = rows.listing(mdp.available)
-    names = (
-        [known[i] for i in column]
-        for known, column in zip((states, actions, states), steps[:3], strict=True)
-    )
+    named = zip((states, actions, states), steps[:3], strict=True)
+    names = ([known[i] for i in column] for known, column in named)
     paid = mdp._originals.get("reward", mdp.reward)
     reward: Any = paid if paid.shape == rows.probability.shape else mdp.reward
     reward = np.where(reward == UNKNOWN, 0, reward)  # A new terminal state's return has none.

@@ -178,8 +178,6 @@ def _clock(dates: np.ndarray, offsets: Any) -> Clock:
         return Clock(seconds - offsets, True)
     # These are whole days, and a day counts as 24 hours in summer too.
     months = days.astype("M8[M]")
-    is_monthly = (
-        not np.ptp(days - months)
-        or ((days + np.timedelta64(1, "D")).astype("M8[M]") != months).all()
-    )
+    are_last_days = ((days + np.timedelta64(1, "D")).astype("M8[M]") != months).all()
+    is_monthly = not np.ptp(days - months) or are_last_days
     return Clock(seconds, True, months.astype(int) if is_monthly else None)

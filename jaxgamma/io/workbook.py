@@ -86,10 +86,9 @@ def _choose(pages: list[Any], wanted: Wanted, sheet: str | int | None) -> Any:
 
     if sheet is None:
         tops = [list(_top_of(_filled_rows(page, TITLE_LINES))[1].values()) for page in pages]
-        tables = [
-            x for x, top in zip(pages, tops, strict=True) if not all(map(wanted.missing, top))
-        ]
-        found = tables or [x for x, top in zip(pages, tops, strict=True) if has_header(top)]
+        each = list(zip(pages, tops, strict=True))
+        tables = [x for x, top in each if not all(map(wanted.missing, top))]
+        found = tables or [x for x, top in each if has_header(top)]
         if len(found) > 1:
             titles = ", ".join(repr(x.title) for x in found)
             raise InputError(f"the sheets {titles} each hold a model. Name one: sheet= (--sheet).")

@@ -156,9 +156,8 @@ def long_run(chain: graph.Graph, start: Vector, duration: Vector) -> tuple[Vecto
     classes = Classes.of(chain, reached)
     ends = np.unique(classes.labels[classes.recurrent & reached])
     chance = np.zeros(classes.labels.max() + 1)
-    chance[ends] = (
-        _chances(classes, ends, reached & ~classes.recurrent, start) if len(ends) > 1 else 1
-    )
+    transient = reached & ~classes.recurrent
+    chance[ends] = _chances(classes, ends, transient, start) if len(ends) > 1 else 1
     time = classes.shares * duration
     total = np.bincount(classes.labels, time)[classes.labels]
     return np.where(total == 0, 0, time / total) * chance[classes.labels], classes.roots
@@ -170,14 +169,12 @@ def _chances(classes: Classes, ends: Labels, transient: graph.States, start: Vec
     places = members, np.searchsorted(ends, classes.labels[members])
     to_class = csr_array((np.ones(len(members)), places), (len(start), len(ends)))
     moving, afresh = classes.moves[transient], csr_array(start[None])
-    renewed = block_array(
-        [
-            [moving[:, transient], moving @ to_class, None],
-            [None, None, csr_array(np.ones((len(ends), 1)))],
-            [afresh[:, transient], afresh @ to_class, None],
-        ],
-        format="csr",
-    )
+    blocks = [
+        [moving[:, transient], moving @ to_class, None],
+        [None, None, csr_array(np.ones((len(ends), 1)))],
+        [afresh[:, transient], afresh @ to_class, None],
+    ]
+    renewed = block_array(blocks, format="csr")
     met = balance(renewed, np.zeros(renewed.shape[0], int))[-1 - len(ends) : -1]
     return met / met.sum()
 
@@ -197,9 +194,8 @@ def sparse_cycles(classes: Classes) -> Cycles:
     def at_next_root(x: Vector) -> Vector:
         if (x[roots] == x[roots][0]).all() or not np.isfinite(x[roots]).all():
             return np.full(len(x), x[roots].max())
-        low, high = (
-            s * graph.highest_ahead(moves, np.where(roots, s * x, -np.inf)) for s in (-1, 1)
-        )
+        low = -graph.highest_ahead(moves, np.where(roots, -x, -np.inf))
+        high = graph.highest_ahead(moves, np.where(roots, x, -np.inf))
         return np.where(low == high, low, summed(np.where(roots, x, 0)).clip(low, high))
 
     def over_cycle(x: Vector) -> Vector:

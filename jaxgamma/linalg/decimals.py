@@ -104,10 +104,8 @@ def solve_transposed_in_decimals(pivots: list[_Pivot], b: list[Any]) -> list[Dec
 def rows_in_decimals(moves: Any) -> list[DecimalRow]:
     """From SciPy's rows."""
     spans = map(slice, moves.indptr, moves.indptr[1:])
-    return [
-        dict(zip(moves.indices[x].tolist(), map(Decimal, moves.data[x]), strict=True))
-        for x in spans
-    ]
+    rows = ((moves.indices[x].tolist(), map(Decimal, moves.data[x])) for x in spans)
+    return [dict(zip(*row, strict=True)) for row in rows]
 
 
 def decimal_cycles(moves: Any, roots: np.ndarray, budget: Budget) -> Cycles:

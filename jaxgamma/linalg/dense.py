@@ -48,9 +48,8 @@ class Dense(Matrix):
 
     def take(self, index: Array) -> Self:
         rows = choose(self.entries, index)
-        return self._holding(
-            rows if self.factor is None else choose(self.factor, index)[:, None] * rows
-        )
+        rows = rows if self.factor is None else choose(self.factor, index)[:, None] * rows
+        return self._holding(rows)
 
     def mix(self, weights: Array) -> Self:
         weights = weights if self.factor is None else weights * self.factor
@@ -113,6 +112,5 @@ class Dense(Matrix):
             return _Closure(longer, (longer != closure.paths).any((0, 1)) & ~longer.all((0, 1)))
 
         paths = repeat(lambda x: x.growing, square, _Closure(edges, ~edges.all((0, 1)))).paths
-        return self._holding(
-            xp.where(paths.swapaxes(0, 1)[:, None], choices, 0).reshape(entries.shape)
-        )
+        kept = xp.where(paths.swapaxes(0, 1)[:, None], choices, 0)
+        return self._holding(kept.reshape(entries.shape))

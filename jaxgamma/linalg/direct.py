@@ -108,9 +108,8 @@ def carefully(matrix: Any, b: Vector, magnitude: Vector | None, stuck: States | 
     found = b + matvec(paths.swapaxes(0, 1) if matrix.transposed else paths, b, plan)
     inverse = xp.where(failed[:, None], 0, _identity(paths) + paths)
     failed = failed | some(failed)[None] if matrix.transposed else failed
-    return Series(
-        found, size, spread, failed, cause, None, Factors(inverse, xp.ones_like(diverges))
-    )
+    factors = Factors(inverse, xp.ones_like(diverges))
+    return Series(found, size, spread, failed, cause, None, factors)
 
 
 def invert(matrix: Any, stuck: States) -> tuple[Float[Array, "S S *B"], States]:

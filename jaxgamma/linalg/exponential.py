@@ -31,9 +31,8 @@ def by_squaring(
     """exp(Q t), and ∫ exp(Q s) ds times `paid`. The rows of Q sum to minus the `leak`."""
     # What leaks goes to one more state, so that every row of the exponential sums to 1.
     identity, paid = xp.eye(len(rates) + 1, dtype=rates.dtype), xp.pad(paid, (0, 1))
-    rates = xp.where(
-        identity > 0, 0, xp.pad(xp.concatenate([rates, leak[:, None]], 1), ((0, 1), (0, 0)))
-    )
+    with_an_exit = xp.pad(xp.concatenate([rates, leak[:, None]], 1), ((0, 1), (0, 0)))
+    rates = xp.where(identity > 0, 0, with_an_exit)
     fastest = stop_gradient(xp.abs(rates).sum(1).max())
     fastest = xp.where(fastest > 0, fastest, 1)
     # The process that tries a jump at the fastest rate from every state, and often stays.
@@ -83,9 +82,8 @@ def sparse_forward(rates: Any, start: np.ndarray, times: np.ndarray) -> np.ndarr
     """start·exp(Q t) for each time, or NaN. `rates` is a SciPy matrix."""
     left, right = _generator(rates)
     if _is_small_and_stiff(rates, times):
-        return np.array(
-            [start @ by_squaring(rates.toarray(), 0 * start, 0 * start, t)[0] for t in times]
-        )
+        dense, zeros = rates.toarray(), 0 * start
+        return np.array([start @ by_squaring(dense, zeros, zeros, t)[0] for t in times])
     return np.maximum(_advanced(_Factored(right.T, left.T), start, times), 0)
 
 
@@ -101,9 +99,8 @@ def sparse_backward(rates: Any, leak: Any, paid: Any, final: Any, times: np.ndar
     scale = np.abs(paid).max() * times.max() or 1
     left = sparse.hstack([left, sparse.diags_array(-leak), (paid / scale)[:, None]])
     left = sparse.vstack([left, sparse.csr_array((1, left.shape[1]))])
-    right = sparse.vstack(
-        [sparse.hstack([right, sparse.csr_array((right.shape[0], 1))]), sparse.eye_array(size + 1)]
-    )
+    right = sparse.hstack([right, sparse.csr_array((right.shape[0], 1))])
+    right = sparse.vstack([right, sparse.eye_array(size + 1)])
     return _advanced(_Factored(left.tocsr(), right.tocsr()), np.r_[final, scale], times, size)
 
 
@@ -125,12 +122,10 @@ def _advanced(
     allowed, found = _MOST_WORK * max(1, (matrix.nnz / len(now)) ** 2 / 4), []
     for gap in np.diff(ordered, prepend=0):
         if np.isfinite(now).all() and gap:
-            is_short = _work(matrix, gap) <= allowed
-            now = (
-                _jump_by_jump(gap * matrix, now)
-                if is_short
-                else _implicitly(factors, matrix, now, gap, size)
-            )
+            if _work(matrix, gap) <= allowed:
+                now = _jump_by_jump(gap * matrix, now)
+            else:
+                now = _implicitly(factors, matrix, now, gap, size)
         found.append(now[:size])
     return np.array(found)[places]
 
@@ -164,9 +159,8 @@ def _implicitly(factors: _Factored, matrix: Any, start: Any, time: float, size: 
     last, steps = np.full_like(start, np.nan), 2
     while steps <= _MOST_STEPS:
         gap, now = time / steps, start
-        solves = [
-            splu((gap * matrix - p * sparse.eye_array(len(start))).tocsc()).solve for p in poles
-        ]
+        identity = sparse.eye_array(len(start))
+        solves = [splu((gap * matrix - p * identity).tocsc()).solve for p in poles]
 
         def refined(solve: Any, pole: complex, b: Any, gap: float = gap) -> Any:
             """The factors have lost the slow rates' digits, which the residual still has."""
@@ -190,9 +184,8 @@ def _pade() -> tuple[np.ndarray, np.ndarray]:
     """exp(z) is about the real part of Σ residue / (z − pole). Like exp, that is 0 at −∞."""
 
     def polynomial(degree: int, sign: int) -> Any:
-        terms = (
-            math.comb(degree, k) / math.perm(2 * _ORDER - 1, k) * sign**k for k in range(degree + 1)
-        )
+        orders = range(degree + 1)
+        terms = (math.comb(degree, k) / math.perm(2 * _ORDER - 1, k) * sign**k for k in orders)
         return np.polynomial.Polynomial(list(terms))
 
     above, below = polynomial(_ORDER - 1, 1), polynomial(_ORDER, -1)

@@ -67,9 +67,8 @@ class Followed(Square):
         if self.choice is None:
             return dataclasses.replace(self, rows=self.rows.scale(~states), leak=leak)
         is_mixture = self.choice.ndim == 2
-        choice = xp.where(
-            states[:, None] if is_mixture else states, 0 if is_mixture else -1, self.choice
-        )
+        where, nothing = (states[:, None], 0) if is_mixture else (states, -1)
+        choice = xp.where(where, nothing, self.choice)
         return dataclasses.replace(self, choice=choice, leak=leak)
 
     def formed(self) -> Self:

@@ -120,9 +120,8 @@ def lasting(rows: Rows, allowed: Pairs, spare: np.ndarray | float = 0.0) -> Pair
     remaining = alive.reshape(allowed.shape).sum(1)
     if lost := np.flatnonzero((remaining == 0) & (count > 0)).tolist():
         into = only(rows, alive).tocsc()
-        starts, sources, weights, room, living, actions = (
-            x.data for x in (into.indptr, into.indices, into.data, left, alive, remaining)
-        )
+        starts, sources, weights = into.indptr.data, into.indices.data, into.data.data
+        room, living, actions = left.data, alive.data, remaining.data
         for state in lost:
             for entry in range(starts[state], starts[state + 1]):
                 row = sources[entry]

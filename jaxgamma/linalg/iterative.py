@@ -73,9 +73,8 @@ class Iterated(Square):
         tail = xp.where(going_on < 1 - _LEAST_LEAK, going_on / (1 - going_on), 0)
         x = approximate(self.apply, b, _ROUGH_REDUCTION, _ROUGH_ITERATIONS, tail)
         lost = ~(norm(b + self.apply(x) - x) < norm(b))
-        return when(
-            lost, lambda: times(2 * _ROUGH_ITERATIONS, lambda _, x: b + self.apply(x), b), x
-        )
+        sweeps = 2 * _ROUGH_ITERATIONS
+        return when(lost, lambda: times(sweeps, lambda _, x: b + self.apply(x), b), x)
 
 
 class _Lasting(NamedTuple):
@@ -110,9 +109,8 @@ class Iterative(Iterated, Matrix):
     def _from_leaks(self, b: Array, leak: Array, transposed: bool, found: Series) -> Any:
         if len(b) > _IN_FULL_UP_TO:
             return found.total, found.failed | (found.spread > _HALF_THE_DIGITS * found.size)
-        exact = carefully(
-            Followed(Dense(self.in_full()), None, leak, transposed), b, None, leak < 0
-        )
+        written_out = Followed(Dense(self.in_full()), None, leak, transposed)
+        exact = carefully(written_out, b, None, leak < 0)
         return exact.total, exact.failed
 
     def without_bridges(self, like: Array) -> Self:

@@ -143,9 +143,8 @@ def sum_iteratively(
     # The horizon, the size, the spread and the total share one loop, which saves compiling.
     def stage(known: _Known, number: Array) -> tuple[_Known, Vector]:
         def by_stage(*options: Array) -> Array:
-            return xp.select(
-                [number == i for i in (_HORIZON, _SIZE, _SPREAD)], options[:3], options[3]
-            )
+            stages = [number == i for i in (_HORIZON, _SIZE, _SPREAD)]
+            return xp.select(stages, options[:3], options[3])
 
         right = by_stage(ones, magnitude, known.previous, b)
         slowness = xp.where(guess.size > 0, guess.spread / guess.size, known.horizon)
@@ -166,9 +165,8 @@ def sum_iteratively(
         )
         found = _solve(system, xp.where(xp.isfinite(start), start, 0), known)
         too_near_one = (number == _SPREAD) & (found.x * singular > known.previous)
-        failed = when(
-            too_near_one.any(), lambda: reaching(found.failed | too_near_one), found.failed
-        )
+        suspect = found.failed | too_near_one
+        failed = when(too_near_one.any(), lambda: reaching(suspect), found.failed)
         # Long rows round too much to solve near a radius of 1, which is no proof of reaching it.
         unproved = (too_near_one & ~(found.x * SINGULAR * eps > known.previous)).any()
         cause = xp.where(unproved, xp.maximum(found.cause, xp.int32(Cause.UNSOLVED)), found.cause)
@@ -252,9 +250,8 @@ def _persist(system: _System, state: _Solve) -> _Solve:
     x = times(sweeps, lambda _, x: cut(system.b + system.product(x)), x)
     overflow = ~xp.isfinite(x)
     exhausted = ~divergent.any() & (state.budget > system.max_sweeps)
-    cause = xp.where(
-        exhausted, Cause.UNSOLVED, xp.where(overflow.any(), Cause.OVERFLOW, state.cause)
-    )
+    cause = xp.where(overflow.any(), Cause.OVERFLOW, state.cause)
+    cause = xp.where(exhausted, Cause.UNSOLVED, cause)
     moved = state._replace(
         failed=system.reaching(state.failed | divergent | overflow) | exhausted,
         worthless=worthless,

@@ -83,9 +83,9 @@ def matmul(
     a: Float[Array, "I J *B"], b: Float[Array, "J K *B"], plan: Plan
 ) -> Float[Array, "I K *B"]:
     """`a @ b` in each lane."""
-    return (
-        plan.dot(a, b) if a.ndim == 2 else add_up(a[:, j, None] * b[j][None] for j in range(len(b)))
-    )
+    if a.ndim == 2:
+        return plan.dot(a, b)
+    return add_up(a[:, j, None] * b[j][None] for j in range(len(b)))
 
 
 @traced_once
@@ -134,9 +134,8 @@ def first_true(marked: Bool[Array, "S A *B"]) -> Int[Array, "S *B"]:
 
 
 def one_hot(index: Int[Array, "S *B"], count: int) -> Bool[Array, "S A *B"]:
-    return index[:, None] == xp.arange(count, dtype=xp.int32).reshape(
-        1, -1, *[1] * (index.ndim - 1)
-    )
+    choices = xp.arange(count, dtype=xp.int32).reshape(1, -1, *[1] * (index.ndim - 1))
+    return index[:, None] == choices
 
 
 def first_near_best(scores: Float[Array, "S A *B"], tie: int) -> Int[Array, "S *B"]:

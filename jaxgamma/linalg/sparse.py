@@ -161,18 +161,16 @@ class Segmented(MatrixFree):
     def roundings(self) -> Array:
         starts, *_, entries = self.params
         terms = xp.diff(starts).max() + self.left.shape[1] * self.square + SPARE_TERMS
-        return xp.where((entries >= 0).all() & (self.left >= 0).all(), terms, xp.inf).astype(
-            entries.dtype
-        )
+        is_positive = (entries >= 0).all() & (self.left >= 0).all()
+        return xp.where(is_positive, terms, xp.inf).astype(entries.dtype)
 
     def reaching(self, marked: Array, dtype: Any) -> Array:
         return Square.reaching(self, marked, dtype)
 
     def in_full(self) -> Array:
         _, rows, index, entries = self.params
-        full = (
-            jnp.zeros((self.left.size, len(self.left)), entries.dtype).at[rows, index].add(entries)
-        )
+        zeros = jnp.zeros((self.left.size, len(self.left)), entries.dtype)
+        full = zeros.at[rows, index].add(entries)
         left = jnp.where(self.used, self.left, 0)
         full = left[..., None] * full.reshape(*left.shape, -1) * self.right[None, None]
         return full.sum(1) if self.square else full
@@ -181,9 +179,8 @@ class Segmented(MatrixFree):
         if not on_host():
             return Dense(self.in_full(), plan=plan) if self.storage == Storage.DENSE else self
         starts, _, index, entries = self.params
-        matrix = segmented(
-            starts, index, entries * gather(self.right, index), self.left * self.used
-        )
+        scaled = entries * gather(self.right, index)
+        matrix = segmented(starts, index, scaled, self.left * self.used)
         return matrix.mix(self.used) if self.square else matrix
 
 

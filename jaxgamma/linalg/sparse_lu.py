@@ -157,9 +157,8 @@ def _attempt(matrix: Graph, factors: Factors, b: Vector, magnitude: Vector) -> S
     spread = factors.solve(size)
     rounding = (np.diff(matrix.indptr) + SINGULAR) * np.finfo(float).eps
     converges = (size > 0) & (matrix @ spread <= spread * (1 + rounding))
-    total, size, spread = (
-        x.astype(b.dtype) for x in (factors.solve(b.astype(float)), size, spread)
-    )
+    total = factors.solve(b.astype(float))
+    total, size, spread = (x.astype(b.dtype) for x in (total, size, spread))
     sound = converges & (spread > 0) & (spread < np.inf) & ~is_singular(size, spread)
     return Series(total, size, spread, ~sound, np.int32(Cause.DIVERGENCE))
 
@@ -177,9 +176,8 @@ def _divergent(matrix: Graph, dtype: np.dtype) -> States:
             continue
         found = _attempt(inner, Factors(lu.solve, lu.nnz), ones, ones)
         negative = (lu.perm_r != lu.perm_c) | (lu.U.diagonal()[lu.perm_c] <= 0)
-        return full | graph.whole_classes(
-            labels, negative | found.failed & np.isfinite(found.spread)
-        )
+        marked = negative | found.failed & np.isfinite(found.spread)
+        return full | graph.whole_classes(labels, marked)
     return full
 
 

@@ -113,8 +113,6 @@ def final_sum(matrix: Any, b: Vector, stuck: Bool[Array, " S"]) -> Series:
 def _by_one_factorisation(matrix: Any, b: Vector) -> tuple[Vector, Bool[Array, ""]]:
     """Under `vmap`, only b differs, so each triangular solve takes the whole tile."""
     packed, is_clean = factorise(matrix.formed().rows.entries)
-    total, horizon = (
-        substitute(packed, x[:, None], matrix.transposed)[:, 0]
-        for x in (b, xp.ones(len(b), b.dtype))
-    )
+    sides = b, xp.ones(len(b), b.dtype)
+    total, horizon = (substitute(packed, x[:, None], matrix.transposed)[:, 0] for x in sides)
     return total, is_clean & (is_short(horizon, matrix.leak) & is_modest(total)).all()

@@ -55,12 +55,8 @@ def _kind_of(x: Any) -> str:
 
 def working_dtype(*inputs: Any) -> np.dtype:
     """The widest float among the arrays. Python numbers and lists follow the arrays."""
-    typed = [
-        x.dtype
-        for x in inputs
-        if hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
-        if not getattr(x, "weak_type", False)
-    ]
+    arrays = [x for x in inputs if hasattr(x, "dtype") and not getattr(x, "weak_type", False)]
+    typed = [x.dtype for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
     wide = not typed or any(dtype.itemsize > 4 for dtype in typed)
     return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
 

@@ -55,9 +55,7 @@ def run(one: Callable[..., T], *args: Any, **options: Any) -> T:
     """
     joint_batch_shape(*args)
     ranks = tuple(len(x.batch_shape) if isinstance(x, MDP | Batched) else 0 for x in args)
-    bare = [
-        renamed(x, None, None) if isinstance(x, MDP) else x.value if isinstance(x, Batched) else x
-        for x in args
-    ]
+    unnamed = (renamed(x, None, None) if isinstance(x, MDP) else x for x in args)
+    bare = [x.value if isinstance(x, Batched) else x for x in unnamed]
     n_states = next((x.n_states for x in args if isinstance(x, MDP)), 1)
     return dispatch(one, bare, ranks, n_states, **options)

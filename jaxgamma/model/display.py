@@ -20,11 +20,8 @@ def model_rows(mdp: Model, digits: int = 6) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = [("state", "action", "next state", "reward", "discount")]
     for s, a in np.argwhere(np.asarray(mdp.available)):
         used = np.flatnonzero((steps.state == s) & (steps.action == a))
-        following = [
-            states[steps.next_state[j]]
-            + (f" ({probability[j]:.{digits}g})" if len(used) > 1 else "")
-            for j in used
-        ]
+        shares = [f" ({probability[j]:.{digits}g})" * (len(used) > 1) for j in used]
+        following = [states[t] + x for t, x in zip(steps.next_state[used], shares, strict=True)]
         discounts = [f"{discount[j]:.{digits}g}" for j in used]
         discounts = discounts[:1] if len(set(discounts)) == 1 else discounts
         numbers = f"{reward[s, a]:.{digits}g}", ", ".join(discounts)

@@ -99,10 +99,8 @@ def with_rows(mdp: MDP) -> MDP:
         return mdp
     require_memory("The rows of this Operator", 32 * mdp.reward.size * mdp.n_states)
     transition = undiscounted(mdp).in_full()
-    discount, ends = jax.tree.map(
-        lambda x: xp.broadcast_to(x, transition.shape) if x.ndim > 2 else x,
-        (mdp.discount, mdp.ends),
-    )
+    both, shape = (mdp.discount, mdp.ends), transition.shape
+    discount, ends = jax.tree.map(lambda x: xp.broadcast_to(x, shape) if x.ndim > 2 else x, both)
     return unchecked(mdp, transition=transition, discount=discount, ends=ends)
 
 
@@ -141,9 +139,8 @@ def leak(mdp: MDP) -> Float[Array, "S A"]:
         lacking = rows.total(xp.where(rows.probability > 0, rows.probability * lacking, 0))
     if mdp._timing is not None:  # Its exact value counts, unless the discount has been changed.
         agrees = xp.abs(mdp._timing.leak - lacking) <= 4 * xp.finfo(lacking.dtype).eps
-        lacking = xp.where(
-            agrees & (lacking > 0) & (mdp._timing.leak > 0), mdp._timing.leak, lacking
-        )
+        counts = agrees & (lacking > 0) & (mdp._timing.leak > 0)
+        lacking = xp.where(counts, mdp._timing.leak, lacking)
     return xp.where(mdp.terminal[:, None], 1, lacking)
 
 
@@ -171,9 +168,8 @@ def step_reward(mdp: MDP, state: Array, action: Array, following: Array) -> Arra
     else:
         form, known = form_of(mdp.transition), xp.isfinite(given)
         own = form.at_steps(xp.where(known, given, 0), state, action, following)
-        own = xp.where(
-            form.at_steps((~known).astype(given.dtype), state, action, following) == 0, own, xp.nan
-        )
+        unknown_share = form.at_steps((~known).astype(given.dtype), state, action, following)
+        own = xp.where(unknown_share == 0, own, xp.nan)
     return xp.where((following < 0) | xp.isnan(mean) | mdp.terminal[state], mean, own)
 
 
@@ -209,10 +205,8 @@ def chain_rows(mdp: MDP, weights: np.ndarray) -> Any:
     from scipy.sparse import csr_array
 
     taken = np.flatnonzero(weights)
-    mixer = csr_array(
-        (weights.ravel()[taken].astype(float), (taken // mdp.n_actions, taken)),
-        (mdp.n_states, weights.size),
-    )
+    places, shape = (taken // mdp.n_actions, taken), (mdp.n_states, weights.size)
+    mixer = csr_array((weights.ravel()[taken].astype(float), places), shape)
     return (mixer @ transition_rows(mdp)).tocsr()
 
 

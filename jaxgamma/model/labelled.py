@@ -50,11 +50,8 @@ def without_labels(
         layouts: The layouts other than "SAT", for the arguments that have labels.
     """
     if not any(map(has_labels, arguments.values())):
-        return list(arguments.values()), {
-            "states": states,
-            "actions": actions,
-            "terminal": terminal,
-        }
+        named = {"states": states, "actions": actions, "terminal": terminal}
+        return list(arguments.values()), named
     arguments = {name: from_polars(x) for name, x in arguments.items()}
     layouts = dict.fromkeys(arguments, "SAT") | dict(layouts or {})
     first, transition = next(iter(arguments.items()))
@@ -81,9 +78,8 @@ def without_labels(
     check_names("actions", actions, by_action.count)
 
     stops = known_value(declared_states(by_state, terminal))
-    stopped = (
-        () if stops is None else np.flatnonzero(np.reshape(stops, (-1, by_state.count)).all(0))
-    )
+    stops = np.zeros(by_state.count, bool) if stops is None else stops
+    stopped = np.flatnonzero(np.reshape(stops, (-1, by_state.count)).all(0))
 
     def axis(kind: str, name: str) -> Axis:
         """Every argument may leave out the terminal states, and what the transition leaves out."""

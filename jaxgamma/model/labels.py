@@ -208,9 +208,8 @@ def in_order(
             f"{argument} has the {' and '.join(what) or 'same labels'} more than once."
         )
     values = _values(argument, x)
-    array = (
-        np.zeros(shape, values.dtype) if uses.all() else np.full(shape, fill, (1.0 * values).dtype)
-    )
+    empty = np.zeros((), values.dtype) if uses.all() else np.array(fill, (1.0 * values).dtype)
+    array = np.full(shape, empty)
     array[index] = values
     return array, uses > 0
 

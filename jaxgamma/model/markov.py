@@ -44,9 +44,8 @@ def markov_chain(
     if has_labels(transition):
         n_axes = count_axes(transition)
     else:
-        shape = (
-            transition if is_scipy_sparse(transition) else view_as_array("transition", transition)
-        ).shape
+        is_sparse = is_scipy_sparse(transition)
+        shape = transition.shape if is_sparse else view_as_array("transition", transition).shape
         if (n_axes := len(shape)) < 2 or shape[-1] != shape[-2]:
             raise InputError(f"transition has shape {shape}, but a chain needs [..., S, S].")
 

@@ -10,18 +10,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.errors import InputError
+from jaxgamma.model import replacement
 from jaxgamma.model.display import model_rows, summary
 from jaxgamma.model.labelled import without_labels
 from jaxgamma.model.labels import Numbering, check_names, has_labels
-from jaxgamma.model.replacement import (
-    UNKNOWN,
-    carry_over,
-    closed_where,
-    discount_if_going_on,
-    originals_of,
-    rederived,
-    reward_beside,
-)
 from jaxgamma.model.terminal import (
     at_rest,
     declared_states,
@@ -165,9 +157,8 @@ class MDP:
             if not isinstance(valid, jax.core.Tracer) and not np.all(valid):
                 raise InputError(explain(given, *names))
             rows, discount, ends = checked.stored(rows, discount, ends, stays)
-            originals = originals_of(
-                given, reward=reward, discount=checked.discount, ends=checked.ends
-            )
+            by_step = {"reward": reward, "discount": checked.discount, "ends": checked.ends}
+            originals = replacement.originals_of(given, **by_step)
         rows = rows if has_new_rows else transition
         arrays = rows, mean_reward, discount, *masks, ends, originals, None, given.terminal
         self._set(names, to_device(arrays, like=(checked.rows,)) if concrete else arrays)
@@ -251,32 +242,30 @@ class MDP:
         if "terminal" in fields:  # It changes rows, as a new transition does.
             states = Numbering("state", fields.get("states", self.states), self.n_states)
             if not fields.keys() & {"transition", "reward"} and "reward" not in self._originals:
-                arguments["reward"] = reward_beside(
-                    self, declared_states(states, fields["terminal"])
-                )
+                declared = declared_states(states, fields["terminal"])
+                arguments["reward"] = replacement.reward_beside(self, declared)
             fields = {"transition": self.transition} | fields
-        if "transition" in fields and any(
-            (arguments | fields)[name] is not None for name in ("terminal", "ends")
-        ):
+        may_stay = any((arguments | fields)[name] is not None for name in ("terminal", "ends"))
+        if "transition" in fields and may_stay:
             fields = fields | {"transition": with_room_to_stay(fields["transition"])}
         if "discount" not in fields:
-            arguments["discount"] = discount_if_going_on(self)
+            arguments["discount"] = replacement.discount_if_going_on(self)
         if "transition" in fields or "available" in fields:
-            arguments |= rederived(self, fields)
+            arguments |= replacement.rederived(self, fields)
         has_new_rows = bool(fields.keys() & {"transition", "available", "ends"})
         new._build(**arguments | fields, has_new_rows=has_new_rows)
         if "transition" in fields:
             # What was unknown stays so, though the constructor was given zeros for it.
             old, now = (x._originals.get("reward") for x in (self, new))
-            alike = form_of(self.transition).carries_by_slot(form_of(new.transition))
-            if old is not None and not alike and "reward" not in fields:
-                old = carry_over("reward", old, form_of(self.transition), form_of(new.transition))
+            before, after = form_of(self.transition), form_of(new.transition)
+            if old is not None and not before.carries_by_slot(after) and "reward" not in fields:
+                old = replacement.carry_over("reward", old, before, after)
             if old is None or now is None or old.shape != now.shape or "reward" in fields:
                 return new
-            return remembering(new, jnp.where(old == UNKNOWN, UNKNOWN, now))
+            return remembering(new, jnp.where(old == replacement.UNKNOWN, replacement.UNKNOWN, now))
         originals = {name: x for name, x in self._originals.items() if name not in fields}
         if "reward" in originals and "available" in fields:
-            originals["reward"] = closed_where(~new.available, originals["reward"], new)
+            originals["reward"] = replacement.closed_where(~new.available, originals["reward"], new)
         return unchecked(new, _originals=new._originals | originals)
 
     def __len__(self) -> int:
@@ -349,11 +338,8 @@ def require_model(mdp: Any) -> None:
 
 def remembering(mdp: MDP, reward: Any) -> MDP:
     """`mdp`, whose reward is the mean of this one by next state, where that is not `UNKNOWN`."""
-    return unchecked(
-        mdp,
-        _originals=mdp._originals
-        | {"reward": jax.device_put(snapshot(cast(reward, mdp.reward.dtype)))},
-    )
+    reward = jax.device_put(snapshot(cast(reward, mdp.reward.dtype)))
+    return unchecked(mdp, _originals=mdp._originals | {"reward": reward})
 
 
 def timed(mdp: MDP, timing: Timing, repaid: bool = False) -> MDP:

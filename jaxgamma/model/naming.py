@@ -147,9 +147,8 @@ class _PolicyReader:
 
     def listed(self, names: Any) -> Any:
         if names.ndim == 0:
-            return self.where(
-                self.forced < 0, self.action.position(names.item(), self.argument), self.forced
-            )
+            action = self.action.position(names.item(), self.argument)
+            return self.where(self.forced < 0, action, self.forced)
         if names.shape[-1] != (size := len(self.states)):
             raise InputError(f"{self.argument} has {names.shape[-1]} actions, for {size} states.")
         return self.completed(np.vectorize(self.number, otypes=[int])(names, np.arange(size)))

@@ -13,15 +13,8 @@ from jaxgamma.linalg.derivative import with_derivatives_of
 from jaxgamma.linalg.followed import Followed
 from jaxgamma.linalg.lanes import action_sum, choose
 from jaxgamma.linalg.matrix import Matrix
+from jaxgamma.model import dynamics
 from jaxgamma.model.batches import Batched, joint_batch_shape
-from jaxgamma.model.dynamics import (
-    discounted,
-    has_no_jump,
-    is_continuous,
-    is_valid,
-    leak,
-    with_constant_discount,
-)
 from jaxgamma.model.labels import labels
 from jaxgamma.model.mdp import MDP, require_model, unchecked
 from jaxgamma.model.naming import forced_actions, numbered_policy
@@ -109,9 +102,8 @@ def _filled_in_terminal_states(mdp: MDP, policy: Any, steps: int) -> Any:
         return policy
     if mdp._declared is None and not isinstance(policy, jax.core.Tracer):
         with host():
-            if (known := known_value(policy)) is not None and not _is_empty(
-                np.asarray(known)
-            ).any():
+            known = known_value(policy)
+            if known is not None and not _is_empty(np.asarray(known)).any():
                 return policy
     own = policy.shape[: policy.ndim - 1 - is_mixed - steps]
     rank = max(len(own), len(mdp.batch_shape))
@@ -199,19 +191,19 @@ def unmasked_matrix(mdp: MDP, policy: Policy) -> Matrix:
 
 
 def _followed(mdp: MDP, policy: Policy) -> tuple[Followed, Array, Array]:
-    valid = is_valid(mdp)
+    valid = dynamics.is_valid(mdp)
     reward = xp.where(valid, mdp.reward, 0)
     if is_deterministic(policy):
         possible = choose(mdp.available, policy) & valid
         action = xp.where(possible, policy.astype(xp.int32), -1)
-        return Followed(discounted(mdp), action), choose(reward, action), ~possible
+        return Followed(dynamics.discounted(mdp), action), choose(reward, action), ~possible
     weights, possible = _checked(mdp, policy, valid)
-    return Followed(discounted(mdp), weights), action_sum(weights * reward), ~possible
+    return Followed(dynamics.discounted(mdp), weights), action_sum(weights * reward), ~possible
 
 
 def follow_for_ever(mdp: MDP, policy: Policy) -> Chain:
     """As `follow`, for a sum over all the steps to come. Only a kernel forms its matrix."""
-    (matrix, reward, impossible), lacking = _followed(mdp, policy), leak(mdp)
+    (matrix, reward, impossible), lacking = _followed(mdp, policy), dynamics.leak(mdp)
     if is_deterministic(policy):
         lacking = choose(lacking, policy)
     else:
@@ -225,14 +217,14 @@ def probabilities(mdp: MDP, policy: Policy) -> Float[Array, "S A"]:
     """Of each action. They are zero in a state where the policy cannot be followed."""
     if is_deterministic(policy):
         policy = (policy[:, None] == xp.arange(mdp.n_actions)).astype(mdp.reward.dtype)
-    return _checked(mdp, policy, is_valid(mdp))[0]
+    return _checked(mdp, policy, dynamics.is_valid(mdp))[0]
 
 
 def _checked(mdp: MDP, policy: Float[Array, "S A"], valid: Array) -> tuple[Array, Array]:
     policy = flushed(policy)
     is_proper = non_negative(policy).all(1) & sums_to_one(action_sum(policy))
     possible = is_proper & (mdp.available | (policy <= 0)).all(1) & valid
-    if is_continuous(mdp) and mdp.discount.ndim == 2:
+    if dynamics.is_continuous(mdp) and mdp.discount.ndim == 2:
         possible &= ~may_wait_for_ever(mdp, policy, mdp.discount == 1)
     kept = xp.where(is_proper[:, None] & (policy >= 0), policy, 0)
     # The sum is the same without the mask, and models that share the policy then share it too.
@@ -251,14 +243,14 @@ def may_wait_for_ever(mdp: MDP, policy: Array, among: Any = True) -> Bool[Array,
     The process then either stays for ever or leaves. Unless a discount ends the stay, a chain on
     the states cannot hold that, because it would draw the action again and again.
     """
-    taken, stays = policy > 0, has_no_jump(mdp)
+    taken, stays = policy > 0, dynamics.has_no_jump(mdp)
     return (taken & stays & among).any(1) & (taken & ~stays).any(1)
 
 
 def without_discount(mdp: MDP) -> MDP:
     """The model with Γ = 1, in which a terminal state repeats. An invalid model stays invalid."""
-    sound = xp.where(is_valid(mdp), xp.ones_like(mdp.reward), xp.nan)
-    return with_constant_discount(unchecked(mdp, reward=sound * mdp.reward), 1)
+    sound = xp.where(dynamics.is_valid(mdp), xp.ones_like(mdp.reward), xp.nan)
+    return dynamics.with_constant_discount(unchecked(mdp, reward=sound * mdp.reward), 1)
 
 
 def moves(mdp: MDP, policy: Policy) -> Chain:

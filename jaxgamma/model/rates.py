@@ -83,11 +83,8 @@ def from_rates(
     """
     is_chain = isinstance(form_of(rates), Full) and count_axes(rates) == 2
     if is_chain and not has_labels(rates):
-        rates = (
-            [[row] for row in rates]
-            if isinstance(rates, list)
-            else view_as_array("rates", rates)[:, None]
-        )
+        is_list = isinstance(rates, list)
+        rates = [[row] for row in rates] if is_list else view_as_array("rates", rates)[:, None]
     arguments = {"rates": rates, "reward_rate": reward_rate, "discount_rate": discount_rate}
     arguments["available"], layouts = available, {"rates": "ST"} if is_chain else {}
     (rates, *arrays), named = without_labels(arguments, states, actions, terminal, layouts)
@@ -146,23 +143,14 @@ class _Jumps(NamedTuple):
         # Where no jump leaves, a return to the same state keeps T = rates/q and its derivative
         # defined. Repeated entries share its rate.
         positive = (alpha > 0) & (alpha < xp.inf)
-        idle = xp.where(
-            (leaving == 0) & (alpha >= 0), stop_gradient(xp.where(positive, alpha, 1)), 0
-        )
+        idle_rate = stop_gradient(xp.where(positive, alpha, 1))
+        idle = xp.where((leaving == 0) & (alpha >= 0), idle_rate, 0)
         returns = xp.broadcast_to(rows.returns(), rates.shape).astype(rates.dtype)
         rates = rates + returns * rows.spread(idle / rows.total(returns))
         # With α > 0, Γ is 0 there. With α = 0 it must be 1, so the return counts as a jump.
         counted = leaving + xp.where(positive, 0, idle)
-        return cls(
-            rows,
-            rates,
-            leaving + idle,
-            counted,
-            reward,
-            alpha,
-            available,
-            _imbalance(rows, leaving),
-        )
+        imbalance = _imbalance(rows, leaving)
+        return cls(rows, rates, leaving + idle, counted, reward, alpha, available, imbalance)
 
     def has_speed(self) -> Array:
         return (self.alpha + self.q > 0) & (self.alpha < xp.inf)
@@ -179,22 +167,14 @@ class _Jumps(NamedTuple):
         unpaid = self.available & ~(self.reward_rate < xp.inf)
         stopped = self.available & ~self.has_speed()
         lost = self.available & (self.alpha != 0) & (self.discount() == 1)
+        too_low = "is {}, but α + q, its sum with the total rate, must be above 0."
+        too_small = f"is {{}}, which {dtype} loses beside the total rate q."
         return [
             Fault(wrong, "rates", self.rates, "is {}. A rate is finite and not negative."),
             Fault(self.available & (self.imbalance != 0), "rates", self.imbalance, _UNBALANCED),
             Fault(unpaid, "reward_rate", self.reward_rate, "is {}, not a finite number."),
-            Fault(
-                stopped,
-                "discount_rate",
-                self.alpha,
-                "is {}, but α + q, its sum with the total rate, must be above 0.",
-            ),
-            Fault(
-                lost,
-                "discount_rate",
-                self.alpha,
-                f"is {{}}, which {dtype} loses beside the total rate q.",
-            ),
+            Fault(stopped, "discount_rate", self.alpha, too_low),
+            Fault(lost, "discount_rate", self.alpha, too_small),
         ]
 
     def transition(self) -> Any:

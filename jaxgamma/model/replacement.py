@@ -50,9 +50,8 @@ def originals_of(given: Arguments, **arguments: Any) -> dict[str, Array]:
     for name, x in arguments.items():
         shape = () if x is None else view_as_array(name, x).shape[len(batch) :]
         if not given.rows.complete and n_states > 1 and shape == (1, 1, n_states):
-            originals[name] = xp.array(x, given.reward.dtype) + xp.zeros(
-                (*batch, *shape), given.reward.dtype
-            )
+            zeros = xp.zeros((*batch, *shape), given.reward.dtype)
+            originals[name] = xp.array(x, zeros.dtype) + zeros
     return originals
 
 
@@ -110,9 +109,8 @@ def rederived(mdp: Model, fields: dict[str, Any]) -> dict[str, Any]:
         if "available" not in fields:
             return kept
         unknown, mask = ~mdp.available, fields["available"]
-        opened = (
-            unknown if mask is None else unknown & _like(view_as_array("available", mask), unknown)
-        )
+        mask = True if mask is None else _like(view_as_array("available", mask), unknown)
+        opened = unknown & mask
         opened &= ~_declared_after(mdp, fields)[..., None]
         _refuse(mdp, opened, "was unavailable, so it has no reward")
         return kept | {"reward": jnp.where(opened, UNKNOWN, mdp.reward)}

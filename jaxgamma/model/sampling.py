@@ -61,12 +61,8 @@ def _normalised(uniforms: Array, support: Any) -> Array:
     return weights / weights.sum(-1, keepdims=True)
 
 
-Drawn = tuple[
-    Float[Array, "... S A S"],
-    Float[Array, "... S A"],
-    Float[Array, "... S A"],
-    Float[Array, "... S"],
-]
+_ByPair = Float[Array, "... S A"]
+Drawn = tuple[Float[Array, "... S A S"], _ByPair, _ByPair, Float[Array, "... S"]]
 """Transitions, rewards, contractions c and log-weights."""
 
 
@@ -80,13 +76,10 @@ def draw(
 ) -> Drawn:
     """One model of the family with that number."""
     keys, pairs = jax.random.split(repeatable(key), 3), (n_states, n_actions)
-    return shape_family(
-        family,
-        uniform(keys[0], (3, *pairs), dtype),
-        normal(keys[1], (n_states, n_actions + 1), dtype),
-        uniform(keys[2], (*pairs, n_states), dtype),
-        rows,
-    )
+    by_pair = uniform(keys[0], (3, *pairs), dtype)
+    noise = normal(keys[1], (n_states, n_actions + 1), dtype)
+    by_step = uniform(keys[2], (*pairs, n_states), dtype)
+    return shape_family(family, by_pair, noise, by_step, rows)
 
 
 def shape_family(
@@ -105,11 +98,8 @@ def shape_family(
     first = xp.floor(first * n_states)
     second = (first + 1 + xp.floor(second * (n_states - 1))) % n_states
     targets = xp.arange(n_states, dtype=noise.dtype)[None, None]
-    support = (
-        (targets == first[..., None])
-        | (targets == second[..., None]) & ~among("deterministic")
-        | ~among("sparse", "deterministic")
-    )
+    support = (targets == second[..., None]) & ~among("deterministic")
+    support |= (targets == first[..., None]) | ~among("sparse", "deterministic")
     is_first = (np.arange(n_states) == 0)[:, None]
     support = xp.where((among("absorbing") & is_first)[..., None], targets == 0, support)
     reward = xp.where(among("ties"), xp.round(noise[..., 1:]), noise[..., 1:])
@@ -126,9 +116,8 @@ def shape_family(
 
     copies = [functools.partial(jax.tree.map, copy) for copy in (lambda x: x, in_pairs, alike)]
     case = among("ties") + 2 * among("absorbing")
-    moves, reward, contraction = (
-        copies[case](drawn) if on_host() else lax.switch(case, copies, drawn)
-    )
+    drawn = copies[case](drawn) if on_host() else lax.switch(case, copies, drawn)
+    moves, reward, contraction = drawn
     return moves, reward, contraction, 0.5 * noise[..., 0]
 
 
@@ -196,17 +185,13 @@ def random_mdp(
     if count and default_platform() == "cpu" and is_cheap_to_read(rows):
         entries = n_states**2 * n_actions
         width = make_plan(Call(count, n_states, entries)).width if count > FEW else 1
-        drawn = in_chunks(
-            one, to_host(rows), local_mesh("cpu"), width, entries, xla_backend_optimization_level=1
-        )
+        quickly = {"xla_backend_optimization_level": 1}
+        drawn = in_chunks(one, to_host(rows), local_mesh("cpu"), width, entries, **quickly)
     else:
         drawn = _drawn_at_once(one, 1, *rows)
     transition, reward, planted = (x.reshape(batch + x.shape[1:]) for x in drawn)
-    return MDP(
-        transition,
-        reward,
-        planted if discount is None else cast(as_array("discount", discount), dtype),
-    )
+    discount = planted if discount is None else cast(as_array("discount", discount), dtype)
+    return MDP(transition, reward, discount)
 
 
 def _check_rows(branching: Any, concentration: Any, family: str, n_states: int) -> dict[str, Any]:

@@ -75,9 +75,7 @@ def _stored_alike(models: list[MDP]) -> list[MDP]:
         nothing = xp.zeros_like(models[0].terminal)
         models = [x if x._declared is not None else unchecked(x, _declared=nothing) for x in models]
     shapes = [{name: x.shape for name, x in model._originals.items()} for model in models]
-    common = {
-        name for name, shape in shapes[0].items() if all(x.get(name) == shape for x in shapes)
-    }
+    common = dict(set.intersection(*(set(x.items()) for x in shapes)))
 
     def originals(mdp: MDP) -> dict[str, jax.Array]:
         """What the models do not all keep alike goes by entry, as `discount` and `ends` now do."""

@@ -68,9 +68,8 @@ def at_rest(given: Arguments, by_state: bool, discount: float = 1.0) -> Argument
         return xp.where(stops[..., None] if x.shape[-1] == 1 else rows.spread(stops), value, x)
 
     is_closed = given.reward == -xp.inf
-    is_open = given.available & (
-        ~is_closed[..., 0] if is_closed.shape[-1] == 1 else rows.any(~is_closed)
-    )
+    is_paid = ~is_closed[..., 0] if is_closed.shape[-1] == 1 else rows.any(~is_closed)
+    is_open = given.available & is_paid
     actions = xp.broadcast_to(np.arange(is_open.shape[-1]), given.available.shape)
     is_first = actions == given.available.argmax(-1, keepdims=True)
     kept = xp.where(is_open.any(-1, keepdims=True), is_open, is_first)

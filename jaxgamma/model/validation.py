@@ -50,9 +50,8 @@ def check_arguments(
     rewards = _with_axes("reward" + suffix, reward, shape, 1, 3)
     discounts = _with_axes("discount" + suffix, discount, shape, 0, 3)
     mask = _with_axes("available", True if available is None else available, shape, 2, 2)
-    if mask.dtype != bool and (
-        isinstance(mask, jax.core.Tracer) or not np.isin(mask, (0, 1)).all()
-    ):
+    is_traced = isinstance(mask, jax.core.Tracer)
+    if mask.dtype != bool and (is_traced or not np.isin(mask, (0, 1)).all()):
         raise InputError(f"available must hold booleans, not {mask.dtype}.")
     batches = [shape[:-3], rewards.shape[:-3], discounts.shape[:-3], mask.shape[:-2]]
     if ends is not None:
@@ -139,10 +138,8 @@ class Fault(NamedTuple):
 def first_fault(faults: Iterable[Fault]) -> tuple[Fault, tuple[int, ...]] | None:
     """The first among concrete values, and its index."""
     for fault in faults:
-        if (
-            not isinstance(fault.where, jax.core.Tracer)
-            and (where := np.asarray(fault.where)).any()
-        ):
+        is_known = not isinstance(fault.where, jax.core.Tracer)
+        if is_known and (where := np.asarray(fault.where)).any():
             return fault, tuple(map(int, np.unravel_index(where.argmax(), where.shape)))
     return None
 

@@ -52,20 +52,14 @@ def grid(
     if mdp.actions == tuple(MOVES) and (actions := values if is_policy else actions) is not None:
         moving = (actions >= 0) & ~np.asarray(mdp.terminal)
         down, right = 0.6 * np.array(list(MOVES.values()))[actions[moving]].T
-        arrows: dict[str, Any] = {
-            "angles": "xy",
-            "scale_units": "xy",
-            "scale": 1,
-            "pivot": "middle",
-        }
+        arrows: Any = {"angles": "xy", "scale_units": "xy", "scale": 1, "pivot": "middle"}
         ax.quiver(*cells[moving].T[::-1], right, down, color="w", ec="k", lw=0.5, **arrows)
     ax.set_facecolor("0.8")
     ax.set(xlabel="column", ylabel="row")
     style: dict[str, Any] = {"aspect": "auto", "interpolation": "nearest"}
     if not is_policy or count > _MOST_ACTIONS:
-        ax.figure.colorbar(
-            ax.imshow(shown, **style), ax=ax, label="action" if is_policy else "utility"
-        )
+        image = ax.imshow(shown, **style)
+        ax.figure.colorbar(image, ax=ax, label="action" if is_policy else "utility")
         return ax
     palette = matplotlib.colormaps["tab10" if count <= 10 else "tab20"]
     colours = matplotlib.colors.ListedColormap(palette(np.arange(count)))

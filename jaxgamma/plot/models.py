@@ -95,9 +95,8 @@ def graph(mdp: MDP, policy: Any = None, ax: Axes | None = None) -> Axes:
         taken = given[:, None] == np.arange(mdp.n_actions) if is_deterministic(given) else given > 0
     mdp = in_full(mdp)
     transition, reward = np.asarray(mdp.transition), np.asarray(mdp.reward)
-    discount = np.broadcast_to(
-        np.asarray(mdp.discount).reshape(*reward.shape, -1), transition.shape
-    )
+    discount = np.asarray(mdp.discount).reshape(*reward.shape, -1)
+    discount = np.broadcast_to(discount, transition.shape)
     steps = np.argwhere((transition > 0) & np.asarray(mdp.available)[..., None])
     if len(steps) > _MAX_ARROWS:
         raise InputError(f"A graph shows at most {_MAX_ARROWS} arrows, not {len(steps)}.")
@@ -118,14 +117,9 @@ def graph(mdp: MDP, policy: Any = None, ax: Axes | None = None) -> Axes:
         ax.text(place.real, place.imag, literal(name), ha="center", va="center", size=9)
     actions = labels(mdp.actions, mdp.n_actions)
     lines = [ax.plot([], [], color=f"C{a}")[0] for a in range(len(actions))]
-    ax.legend(
-        lines,
-        map(literal, actions),
-        title="labels: R, Γ" if labelled else None,
-        loc="upper left",
-        bbox_to_anchor=(0.85, 1),
-        frameon=False,
-    )
+    title = "labels: R, Γ" if labelled else None
+    beside: Any = {"loc": "upper left", "bbox_to_anchor": (0.85, 1)}
+    ax.legend(lines, map(literal, actions), title=title, frameon=False, **beside)
     ax.margins(0.08)
     ax.set_aspect("equal")
     ax.set_axis_off()
@@ -141,20 +135,16 @@ def _curve(start: complex, end: complex, number: int) -> np.ndarray:
         side = -0.16j * number * (end - start) / abs(end - start)
         handles = start + (end - start) * np.array([1, 2]) / 3 + side * 1.3
     t = np.linspace(0, 1, 200)
-    points = (
-        (1 - t) ** 3 * start
-        + t**3 * end
-        + 3 * t * (1 - t) * ((1 - t) * handles[0] + t * handles[1])
-    )
+    pull = 3 * t * (1 - t) * ((1 - t) * handles[0] + t * handles[1])
+    points = (1 - t) ** 3 * start + t**3 * end + pull
     return points[(abs(points - start) > _NODE) & (abs(points - end) > _NODE)]
 
 
 def _arrow(ax: Axes, curve: np.ndarray, text: str, width: float, **style: Any) -> None:
     ax.plot(curve.real, curve.imag, linewidth=width, **style)
     tip, tail, middle = ((z.real, z.imag) for z in curve[[-1, -4, len(curve) // 2]])
-    ax.annotate(
-        "", tip, tail, arrowprops={"arrowstyle": "-|>", "shrinkA": 0, "shrinkB": 0, **style}
-    )
+    arrow = {"arrowstyle": "-|>", "shrinkA": 0, "shrinkB": 0, **style}
+    ax.annotate("", tip, tail, arrowprops=arrow)
     if not text:
         return
     box = {"facecolor": "white", "edgecolor": "none", "pad": 1}

@@ -88,10 +88,8 @@ def with_two_axes(arrays: Sequence[Any], rank: int) -> tuple[list[Any], Callable
         return x if axes == sorted(axes) else x.transpose(*axes, *range(rank, x.ndim))
 
     def regrouped(x: Any) -> Any:
-        lengths = [
-            [shape[i] if any(x.shape[j] != 1 for j in group) else 1 for i in group]
-            for group in groups
-        ]
+        varies = [any(x.shape[i] != 1 for i in group) for group in groups]
+        lengths = [[shape[i] if varies[n] else 1 for i in groups[n]] for n in range(2)]
         whole = broadcast(transposed(x, order), (*lengths[0], *lengths[1], *x.shape[rank:]))
         return whole.reshape(*map(math.prod, lengths), *x.shape[rank:])
 

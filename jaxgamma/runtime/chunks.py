@@ -108,16 +108,13 @@ def _program(
     """Its first argument counts the tiles on each device. `shapes` is only a key for `kept`."""
 
     def on_device(tiles: jax.Array, *leaves: Any) -> T:
-        return map_tiles(
-            functools.partial(_run_tile, one, tree), leaves, Plan(width=width), tiles[0]
-        )
+        run_tile = functools.partial(_run_tile, one, tree)
+        return map_tiles(run_tile, leaves, Plan(width=width), tiles[0])
 
     specs = _SPLIT, *(_SPLIT if x else _WHOLE for x in varies)
-    return jax.jit(
-        jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False),
-        in_shardings=tuple(NamedSharding(mesh, spec) for spec in specs),
-        compiler_options=dict(options) or None,
-    )
+    split = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False)
+    shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
+    return jax.jit(split, in_shardings=shardings, compiler_options=dict(options) or None)
 
 
 def _run_tile(one: Callable[..., T], tree: Any, *leaves: Any) -> T:

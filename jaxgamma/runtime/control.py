@@ -61,17 +61,15 @@ def repeat(running: Callable[[T], Array], step: Callable[[T], T], state: T, like
         new, is_running = step(old), running(old)
         return mark_varying(either(is_running, new, old) if is_running.ndim else new, old)
 
-    return lax.while_loop(
-        lambda x: anywhere(running(x)), advance, mark_varying(state, (state, like))
-    )
+    first = mark_varying(state, (state, like))
+    return lax.while_loop(lambda x: anywhere(running(x)), advance, first)
 
 
 def times(count: Array | int, step: Callable[[Any, T], T], state: T) -> T:
     """`lax.fori_loop` from 0."""
     if not on_host():
-        return lax.fori_loop(
-            0, count, lambda i, s: mark_varying(step(i, s), s), mark_varying(state, state)
-        )
+        first = mark_varying(state, state)
+        return lax.fori_loop(0, count, lambda i, s: mark_varying(step(i, s), s), first)
     for i in range(count):
         state = step(i, state)
     return state
@@ -95,9 +93,8 @@ def when(needed: Bool[Array, ""], slow: Callable[[], T], otherwise: T) -> T:
     if on_host():
         return slow() if needed else otherwise
     like = needed, otherwise
-    return lax.cond(
-        needed, lambda: mark_varying(slow(), like), lambda: mark_varying(otherwise, like)
-    )
+    branches = lambda: mark_varying(slow(), like), lambda: mark_varying(otherwise, like)
+    return lax.cond(needed, *branches)
 
 
 def either(chosen: Bool[Array, "*B"], tree: T, otherwise: T) -> T:

@@ -111,18 +111,16 @@ def _placed_like(args: Sequence[Any], ranks: tuple[int, ...], found: T) -> T:
     """If an argument's batch axes are sharded, so are those of the results."""
     rank = max(ranks)
     for x in jax.tree.leaves([arg for arg, own in zip(args, ranks, strict=True) if own == rank]):
-        if isinstance(sharding := getattr(x, "sharding", None), NamedSharding) and any(
-            spec := sharding.spec[:rank]
-        ):
+        sharding = getattr(x, "sharding", None)
+        if isinstance(sharding, NamedSharding) and any(spec := sharding.spec[:rank]):
             return jax.device_put(found, sharding.update(spec=PartitionSpec(*spec)))
     return to_device(found, like=args)
 
 
 def _sizes(args: Sequence[Any], ranks: tuple[int, ...]) -> tuple[int, int, int]:
     """The number of instances, the size of one's largest array, and the number of those arrays."""
-    shapes = [
-        (np.shape(x), n) for arg, n in zip(args, ranks, strict=True) for x in jax.tree.leaves(arg)
-    ]
+    ranked = zip(args, ranks, strict=True)
+    shapes = [(np.shape(x), n) for arg, n in ranked for x in jax.tree.leaves(arg)]
     count = math.prod(np.broadcast_shapes(*{shape[:n] for shape, n in shapes}))
     return count, *max((math.prod(shape[n:]), math.prod(shape[:n])) for shape, n in shapes)
 
@@ -180,9 +178,8 @@ def _with_test(one: Callable[..., T], test: Any) -> Callable[..., tuple[T, Any]]
 @contextlib.contextmanager
 def _on_host(instance: Any) -> Iterator[None]:
     """Switch to NumPy. BLAS gets every core if the instance is large and dense."""
-    dense = any(
-        x.size >= LARGE and x.shape[-1] == len(x) and x.ndim == 3 for x in jax.tree.leaves(instance)
-    )
+    large = (x for x in jax.tree.leaves(instance) if x.size >= LARGE)
+    dense = any(x.ndim == 3 and x.shape[-1] == len(x) for x in large)
     with host(), blas_on_every_core() if dense else contextlib.nullcontext():
         yield
 

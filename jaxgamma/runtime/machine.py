@@ -97,10 +97,8 @@ def free_memory(*, on_each_device: bool = False) -> int:
 def require_memory(what: str, n_bytes: int, *, on_each_device: bool = False) -> None:
     """Asking the system takes a millisecond, so a MiB is taken to be there."""
     if n_bytes > 2**20 and n_bytes > (free := free_memory(on_each_device=on_each_device)):
-        raise InputError(
-            f"{what} would need about {n_bytes / 2**30:,.1f} GiB, "
-            f"and {free / 2**30:.1f} GiB is free."
-        )
+        needed = f"{what} would need about {n_bytes / 2**30:,.1f} GiB"
+        raise InputError(f"{needed}, and {free / 2**30:.1f} GiB is free.")
 
 
 _BLAS_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"

@@ -92,6 +92,5 @@ def on_each_device(f: Callable[..., T], mesh: Mesh, n_shared: int, **options: An
     """`f`, compiled, with its first argument and its results split along their leading axis."""
     split = PartitionSpec(DEVICES)
     specs = (split, *[PartitionSpec()] * n_shared)
-    return jax.jit(
-        jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False), **options
-    )
+    each = jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
+    return jax.jit(each, **options)

@@ -42,9 +42,9 @@ def is_concrete(args: Any) -> bool:
 
 def is_cheap_to_read(args: Any) -> bool:
     """Whether the arguments have values that NumPy can read without a long transfer."""
-    return is_concrete(args) and (
-        platform_of(args) == "cpu" or sum(map(np.size, jax.tree.leaves(args))) <= _TINY
-    )
+    if not is_concrete(args):
+        return False
+    return platform_of(args) == "cpu" or sum(map(np.size, jax.tree.leaves(args))) <= _TINY
 
 
 def known_value(x: Any) -> Any:

@@ -85,9 +85,8 @@ def _digest_of_constants(traced: Any) -> Any:
             return object()
         is_key = jax.dtypes.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key)
         with jax.core.eval_context():
-            digest.update(
-                np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
-            )
+            numbers = jax.random.key_data(constant) if is_key else constant
+            digest.update(np.asarray(numbers).tobytes())
     return digest.digest()
 
 

@@ -8,17 +8,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxgamma.errors import InputError
+from jaxgamma.model import naming
 from jaxgamma.model.arrays import as_array, require_count
 from jaxgamma.model.batches import Batched, joint_batch_shape
 from jaxgamma.model.labels import count_axes, from_polars, is_pandas, labels
 from jaxgamma.model.mdp import MDP, require_model
-from jaxgamma.model.naming import (
-    by_labels,
-    by_state,
-    features_by_pair,
-    numbered_policy,
-    numbered_states,
-)
 from jaxgamma.model.policy import check_policy, is_deterministic
 from jaxgamma.model.solutions import in_order_of, is_solution
 from jaxgamma.model.validation import divisor, flushed, non_negative, sums_to_one
@@ -36,7 +30,7 @@ def check_number(mdp: MDP, number: Any, name: str) -> Batched:
 def check_utility(mdp: MDP, utility: Any, name: str) -> Batched:
     """One number for each state."""
     require_model(mdp)
-    utility = cast(by_state(mdp, utility, name), mdp.reward.dtype)
+    utility = cast(naming.by_state(mdp, utility, name), mdp.reward.dtype)
     if utility.shape[-1:] != (mdp.n_states,):
         raise InputError(
             f"{name} has shape {utility.shape}, but this model needs [..., {mdp.n_states}]."
@@ -46,7 +40,7 @@ def check_utility(mdp: MDP, utility: Any, name: str) -> Batched:
 
 def check_final(mdp: MDP, final: Any) -> Batched:
     """The utility of ending in each state, which is 0 wherever it is not given."""
-    final = by_state(mdp, 0 if final is None else final, "final", absent=0.0)
+    final = naming.by_state(mdp, 0 if final is None else final, "final", absent=0.0)
     return check_utility(mdp, broadcast(final, final.shape or (mdp.n_states,)), "final")
 
 
@@ -56,7 +50,7 @@ def check_start(mdp: MDP, start: Any) -> Batched:
     Integers are states, unless they have the shape of a distribution and not that of the batch.
     """
     require_model(mdp)
-    start, size = numbered_states(mdp, start), mdp.n_states
+    start, size = naming.numbered_states(mdp, start), mdp.n_states
     concrete = not isinstance(start, jax.core.Tracer)
     start = np.asarray(start) if concrete else start
     if is_deterministic(start) and (start.shape == mdp.batch_shape or start.shape[-1:] != (size,)):
@@ -100,7 +94,7 @@ def check_by_pair(mdp: MDP, x: Any, name: str, axes: str = "S A") -> Batched:
 
     Concrete values must be finite where the action is available.
     """
-    x, names = cast(by_labels(mdp, x, name, axes), mdp.reward.dtype), axes.split()
+    x, names = cast(naming.by_labels(mdp, x, name, axes), mdp.reward.dtype), axes.split()
     sizes, rank = {"S": mdp.n_states, "A": mdp.n_actions}, x.ndim - len(names)
     core = x.shape[max(rank, 0) :]
     fits = rank >= 0 and all(n == sizes.get(axis, n) for axis, n in zip(names, core, strict=True))
@@ -115,7 +109,7 @@ def check_by_pair(mdp: MDP, x: Any, name: str, axes: str = "S A") -> Batched:
 
 def check_features(mdp: MDP, features: Any) -> Batched:
     """As `[...,S,A,F]`. With two axes they are `[S,F]`, and do not depend on the action."""
-    return check_by_pair(mdp, features_by_pair(mdp, features), "features", "S A F")
+    return check_by_pair(mdp, naming.features_by_pair(mdp, features), "features", "S A F")
 
 
 def check_duration(mdp: MDP, duration: Any) -> Batched:
@@ -126,7 +120,7 @@ def check_duration(mdp: MDP, duration: Any) -> Batched:
         duration = mdp._timing.duration
         advice = "is not known, because that action had no rates or may never jump"
     elif count_axes(duration := 1.0 if duration is None else duration) < 2:
-        duration, pairs = by_state(mdp, duration, "duration"), (mdp.n_states, mdp.n_actions)
+        duration, pairs = naming.by_state(mdp, duration, "duration"), (mdp.n_states, mdp.n_actions)
         if duration.shape in ((), pairs[:1]):
             duration = broadcast(duration[..., None], pairs)
     duration = check_by_pair(mdp, duration, "duration")
@@ -161,7 +155,7 @@ def check_initial(mdp: MDP, initial: Any) -> Batched | None:
     initial = from_polars(initial)
     if is_pandas(initial) and initial.ndim == 1 and initial.dtype.kind == "f":
         return check_utility(mdp, initial, "initial")
-    given, initial = initial, numbered_policy(mdp, initial, "initial")
+    given, initial = initial, naming.numbered_policy(mdp, initial, "initial")
     if is_deterministic(initial):
         return check_policy(mdp, given, "initial")
     pairs = (*mdp.batch_shape, mdp.n_states, mdp.n_actions)
@@ -174,7 +168,7 @@ def check_limits(mdp: MDP, tolerance: Any, max_steps: Any) -> tuple[Any, Any]:
     """The tolerance and the step limit, with their defaults."""
     if tolerance is not None and np.ndim(tolerance) != 0:
         raise InputError(f"tolerance must be one number, not of shape {np.shape(tolerance)}.")
-    if isinstance(tolerance, int | float) and not tolerance >= 0:
+    if isinstance(tolerance, int | float | np.number) and not tolerance >= 0:
         raise InputError(f"tolerance must be 0 or more, not {tolerance}.")
     if max_steps is None:
         max_steps = step_limit(mdp.n_states)

@@ -15,25 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgamma.linalg import long_run
 from jaxgamma.linalg.decimals import DIGITS, Budget, Unsolved, decimal_cycles, digits
 from jaxgamma.linalg.derivative import with_derivatives_of
 from jaxgamma.linalg.lanes import choose, first_true
-from jaxgamma.linalg.long_run import (
-    FEW_STATES,
-    Cycles,
-    Vector,
-    count_visits,
-    differentiable_cycles,
-    gain_and_bias,
-)
+from jaxgamma.model import dynamics
 from jaxgamma.model.batches import run
-from jaxgamma.model.dynamics import (
-    is_valid,
-    transition_rows,
-    undiscounted,
-    with_constant_discount,
-    without_functions,
-)
 from jaxgamma.model.episodes import count_with_copies, extended, with_copies
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import moves
@@ -103,7 +90,7 @@ def solve_average(mdp: MDP, *, duration: Any = None, max_steps: Any = None) -> A
     duration = check_duration(mdp, duration)
     arguments = mdp, duration, check_limits(mdp, None, max_steps)[1]
     one = with_options(_solve_average, calls_back=not is_concrete(arguments))
-    needs = None if count_with_copies(mdp) <= FEW_STATES else Place.NUMPY
+    needs = None if count_with_copies(mdp) <= long_run.FEW_STATES else Place.NUMPY
     return with_names_of(mdp, run(one, *arguments, is_unsettled=is_unsettled, needs=needs))
 
 
@@ -111,20 +98,19 @@ def _solve_average(mdp: MDP, duration: Array, max_steps: Array, calls_back: bool
     """What floats cannot prove goes to NumPy. A plain call hands it over itself."""
     inputs, (duration, timed) = (mdp, duration), masked_duration(mdp, duration)
     own, duration, mdp = slice(mdp.n_states), extended(mdp, duration, 1), with_copies(mdp)
-    valid = is_valid(mdp) & timed
+    valid = dynamics.is_valid(mdp) & timed
     reward = mdp.reward if mdp._timing is None else mdp._timing.undiscounted_reward
-    model = unchecked(with_constant_discount(mdp, 1), reward=xp.where(valid, reward, 0))
+    model = unchecked(dynamics.with_constant_discount(mdp, 1), reward=xp.where(valid, reward, 0))
     fixed, *constants = stop_gradient((model, duration, max_steps))
     kernel = _CALLING_BACK if calls_back else _IN_FULL
-    kernel = _IN_NUMPY if on_host() or mdp.n_states > FEW_STATES else kernel
-    found = tiled(kernel, mdp.reward, without_functions(fixed), *constants)
+    kernel = _IN_NUMPY if on_host() or mdp.n_states > long_run.FEW_STATES else kernel
+    found = tiled(kernel, mdp.reward, dynamics.without_functions(fixed), *constants)
     status = xp.where(valid, found.status, xp.int32(Status.INVALID))
     failed = status != Status.OK
     params = model, duration, found.policy, found.roots | failed
     values = xp.where(failed, 0, found.gain), xp.where(failed, 0, found.bias)
-    gain, bias = (
-        nan_where(failed, x, inputs) for x in with_derivatives_of(_differentiable, params, values)
-    )
+    values = with_derivatives_of(_differentiable, params, values)
+    gain, bias = (nan_where(failed, x, inputs) for x in values)
     policy, bound = xp.where(failed, -1, found.policy), xp.where(failed, xp.nan, found.error_bound)
     return Average(gain[own], bias[own], policy[own], status, bound, found.iterations)
 
@@ -132,8 +118,8 @@ def _solve_average(mdp: MDP, duration: Array, max_steps: Array, calls_back: bool
 def _differentiable(params: tuple[MDP, Array, Array, Array]) -> tuple[Array, Array]:
     mdp, duration, policy, roots = params
     matrix, reward, _ = moves(mdp, policy)
-    cycles = differentiable_cycles(matrix, roots, reward)
-    return gain_and_bias(cycles, reward, choose(duration, policy))
+    cycles = long_run.differentiable_cycles(matrix, roots, reward)
+    return long_run.gain_and_bias(cycles, reward, choose(duration, policy))
 
 
 class Change(NamedTuple):
@@ -154,15 +140,15 @@ class _Problem(NamedTuple):
     duration: ByPair
     available: Bool[Array, "S A"]
     rounding: Any
-    change: Callable[[Vector, Vector], Change]
+    change: Callable[[long_run.Vector, long_run.Vector], Change]
     """Takes a vector x and the scale of its rounding error, and returns their `Change`."""
-    cycles: Callable[[Int[Array, " S"]], tuple[Cycles, Array]]
+    cycles: Callable[[Int[Array, " S"]], tuple[long_run.Cycles, Array]]
     """Of a policy, and whether they are sound."""
 
 
 class _Result(NamedTuple):
-    gain: Vector
-    bias: Vector
+    gain: long_run.Vector
+    bias: long_run.Vector
     policy: Int[Array, " S"]
     status: Int[Array, ""]
     error_bound: Float[Array, ""]
@@ -196,9 +182,8 @@ def _iterate(problem: _Problem, policy: Array, max_steps: Array, done: Any = 0) 
         status = xp.where(sound & ~changes, Status.OK, Status.NOT_CONVERGED).astype(xp.int32)
         policy = xp.where(sound, better, policy)
         result = _Result(found.gain, found.bias, policy, status, bound, number, cycles.roots)
-        return _State(
-            result, sound & changes & (number < max_steps), state.ties_are_broken | is_best
-        )
+        goes_on = sound & changes & (number < max_steps)
+        return _State(result, goes_on, state.ties_are_broken | is_best)
 
     zeros, count = xp.zeros_like(problem.reward[:, 0]), xp.zeros_like(policy[0])
     status, count = count + Status.NOT_CONVERGED.value, count + done
@@ -207,9 +192,9 @@ def _iterate(problem: _Problem, policy: Array, max_steps: Array, done: Any = 0) 
 
 
 class _Evaluation(NamedTuple):
-    gain: Vector
-    bias: Vector
-    gain_size: Vector
+    gain: long_run.Vector
+    bias: long_run.Vector
+    gain_size: long_run.Vector
     """The gain of the absolute rewards, which sets the scale of rounding errors."""
     paid: ByPair
     """|r| + τ·|g|, on the same terms."""
@@ -219,9 +204,9 @@ class _Evaluation(NamedTuple):
     """r − τ g + P b − b."""
 
 
-def _evaluate_policy(problem: _Problem, policy: Array, cycles: Cycles) -> _Evaluation:
+def _evaluate_policy(problem: _Problem, policy: Array, cycles: long_run.Cycles) -> _Evaluation:
     reward, duration = choose(problem.reward, policy), choose(problem.duration, policy)
-    gain, bias = gain_and_bias(cycles, reward, duration)
+    gain, bias = long_run.gain_and_bias(cycles, reward, duration)
     gain_size = cycles.rate(xp.abs(reward), duration)
     paid = xp.abs(problem.reward) + problem.duration * gain_size[:, None]
     bias_size = xp.where(cycles.roots, 0, cycles.until_root(choose(paid, policy))) + xp.abs(bias)
@@ -267,15 +252,15 @@ def _greedy(mdp: MDP, duration: Array) -> Array:
 
 def _in_full(mdp: MDP, duration: Array, max_steps: Array) -> _Result:
     """For a small model. It gives up unless its answer is accurate."""
-    rows = undiscounted(mdp).in_full()
+    rows = dynamics.undiscounted(mdp).in_full()
 
-    def change(x: Vector, size: Vector) -> Change:
+    def change(x: long_run.Vector, size: long_run.Vector) -> Change:
         step = x[None] - x[:, None]
         doubt = xp.where(step == 0, 0, size[None] + size[:, None])
         return Change(*((rows * y[:, None]).sum(-1) for y in (step, xp.abs(step), doubt)))
 
-    def cycles(policy: Array) -> tuple[Cycles, Array]:
-        visits = count_visits(choose(rows, policy))
+    def cycles(policy: Array) -> tuple[long_run.Cycles, Array]:
+        visits = long_run.count_visits(choose(rows, policy))
         return visits.cycles(), visits.sound
 
     rounding = (len(rows) + 4) * float(xp.finfo(rows.dtype).eps)
@@ -288,14 +273,14 @@ def _in_full(mdp: MDP, duration: Array, max_steps: Array) -> _Result:
 def _in_numpy(mdp: MDP, duration: Any, max_steps: Any) -> _Result:
     """Each kind of arithmetic goes on from the policy of the one before."""
     eps = float(np.finfo(mdp.reward.dtype).eps)
-    if mdp.n_states <= FEW_STATES:
+    if mdp.n_states <= long_run.FEW_STATES:
         found = _in_full(mdp, duration, max_steps)
         if found.status == Status.OK or found.iterations >= max_steps:
             return found
         policy, done = found.policy, found.iterations
     else:
         policy, done = _patient_policy(mdp, duration), xp.int32(0)
-    rows = transition_rows(mdp)
+    rows = dynamics.transition_rows(mdp)
     found = _iterate(_sparse_problem(rows, mdp, duration), policy, max_steps, done)
     if not _is_within(eps**_ACCURATE, mdp, duration, found) and found.iterations < max_steps:
         is_useful = _is_within(_USEFUL, mdp, duration, found)
@@ -343,7 +328,7 @@ def _sparse_problem(rows: Any, mdp: MDP, duration: Any, budget: Budget | None = 
         doubt = np.where(step == 0, 0, size[target] + size[source])
         return Change(by_pair(step), by_pair(np.abs(step)), by_pair(doubt))
 
-    def cycles(policy: Any) -> tuple[Cycles, Any]:
+    def cycles(policy: Any) -> tuple[long_run.Cycles, Any]:
         classes = Classes.of(rows[np.arange(n_states) * n_actions + policy])
         if not budget:
             return sparse_cycles(classes), np.isfinite(classes.shares).all()

@@ -47,9 +47,8 @@ def classes(mdp: MDP, policy: Any = None) -> Classes:
     [0 1 2] [ True  True False]
     """
     require_model(mdp)
-    return run(
-        classes_of, mdp, None if policy is None else check_policy(mdp, policy), needs=Place.NUMPY
-    )
+    checked = None if policy is None else check_policy(mdp, policy)
+    return run(classes_of, mdp, checked, needs=Place.NUMPY)
 
 
 def classes_of(mdp: MDP, policy: Policy | None) -> Classes:

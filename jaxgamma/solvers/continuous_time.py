@@ -125,9 +125,8 @@ def _sparse_process(mdp: MDP, policy: Policy, stay: Any) -> tuple[Any, Any, Any]
 
     weights = np.asarray(probabilities(mdp, policy), float)
     pairs = state, action = np.nonzero(weights)
-    choosing = sparse.csr_array(
-        (weights[pairs], (state, np.arange(len(state)))), (len(weights), len(state))
-    )
+    shape = len(weights), len(state)
+    choosing = sparse.csr_array((weights[pairs], (state, np.arange(len(state)))), shape)
     rates = discounted_rows(mdp)[state * mdp.n_actions + action] @ choosing
     return (sparse.diags_array(1 / stay[pairs].astype(float)) @ rates).tocsr(), choosing, pairs
 
@@ -165,10 +164,8 @@ def _up_to(mdp: MDP, policy: Policy, final: Array, times: Array) -> Array:
     else:
         found = _total_by_squaring(params)
     chain = follow(mdp, policy)
-    lost, doomed = (
-        xp.where(times[:, None] > 0, reaching(chain, x), x)
-        for x in (chain.impossible | ~(final < xp.inf), final == -xp.inf)
-    )
+    marked = chain.impossible | ~(final < xp.inf), final == -xp.inf
+    lost, doomed = (xp.where(times[:, None] > 0, reaching(chain, x), x) for x in marked)
     lost |= ~timed | ~is_time[:, None] | ~xp.isfinite(found)
     return nan_where(lost, xp.where(doomed, -xp.inf, found), inputs)
 
@@ -176,9 +173,8 @@ def _up_to(mdp: MDP, policy: Policy, final: Array, times: Array) -> Array:
 def _rates_of_pay_and_loss(mdp: MDP, stay: Array) -> tuple[Array, Array]:
     """The reward rate and the discount rate of each pair, the second with all its digits."""
     rough, exact = 1 - discounted(mdp).apply(xp.ones_like(stay[:, 0])), leak(mdp)
-    lacking = with_derivatives_of(
-        lambda x: x, rough, xp.where(exact > -xp.inf, exact, stop_gradient(rough))
-    )
+    value = xp.where(exact > -xp.inf, exact, stop_gradient(rough))
+    lacking = with_derivatives_of(lambda x: x, rough, value)
     used = mdp.available & is_valid(mdp)
     return xp.where(used, mdp.reward, 0) / stay, xp.where(used, lacking, 0) / stay
 
@@ -201,10 +197,8 @@ def _sparse_total(mdp: MDP, policy: Policy, stay: Any, final: Any, times: Any) -
     if not rates.shape[0]:
         return np.full((len(times), mdp.n_states), np.nan)
     paid, lost = (np.asarray(x, float)[pairs] for x in _rates_of_pay_and_loss(mdp, stay))
-    return (
-        sparse_backward(rates, lost, paid, final[pairs[0]].astype(float), times.astype(float))
-        @ choosing.T
-    )
+    by_pair = sparse_backward(rates, lost, paid, final[pairs[0]].astype(float), times.astype(float))
+    return by_pair @ choosing.T
 
 
 _SPARSE = Kernel(_sparse, "float K S", in_numpy=True)

@@ -69,17 +69,13 @@ def distribution(
         return distribution_at_times(mdp, policy, start, times)
     steps, first = require_count("steps", steps, 0), first_model(mdp)
     start = check_start(first, start)
-    if (
-        not (callable(mdp) or callable(policy) or is_plan(policy))
-        and mdp.n_states <= _TINY
-        and mdp.ends is None
-    ):
+    policy_varies = callable(policy) or is_plan(policy)
+    if not (callable(mdp) or policy_varies) and mdp.n_states <= _TINY and mdp.ends is None:
         batch = joint_batch_shape(mdp, checked := check_policy(mdp, policy), start)
         require_room(mdp, batch, steps, mdp.n_states)
         if math.prod(batch) > FEW or not is_concrete((mdp, checked, start)):
-            return run(
-                with_options(_tiny_trace, steps=steps), mdp, checked, start, needs=Place.TRACED
-            )
+            trace = with_options(_tiny_trace, steps=steps)
+            return run(trace, mdp, checked, start, needs=Place.TRACED)
     return unfold(_TRACE, mdp, first, policy, steps, start)
 
 

@@ -50,7 +50,7 @@ def solve_finite(mdp: Model, steps: int, *, final: Any = None, temperature: Any 
     [37.5 25. ]
     """
     steps, first = require_count("steps", steps), first_model(mdp)
-    if isinstance(temperature, int | float) and not 0 < temperature < xp.inf:
+    if isinstance(temperature, int | float | np.number) and not 0 < temperature < xp.inf:
         raise InputError(f"temperature must be above 0, not {temperature}. For 0, leave it out.")
     tau = None if temperature is None else check_number(first, temperature, "temperature")
     found = unfold(_CONTROL, mdp, first, None, steps, *_check_final(first, final), tau)

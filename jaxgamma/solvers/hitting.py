@@ -60,10 +60,8 @@ def hitting(mdp: MDP, policy: Any, target: Any, *, avoid: Any = None) -> Hitting
     [0.     0.4154 0.6923 0.8769 1.    ]
     """
     policy = check_policy(mdp, policy)
-    sets = (
-        _check_set(mdp, target, "target"),
-        _check_set(mdp, [] if avoid is None else avoid, "avoid"),
-    )
+    avoid = [] if avoid is None else avoid
+    sets = _check_set(mdp, target, "target"), _check_set(mdp, avoid, "avoid")
     joint_batch_shape(*sets)
     first, second = (known_value(x.value) for x in sets)
     if first is not None and second is not None:

@@ -135,9 +135,8 @@ def _check_estimator(
     features = checked("features", features, size, count)
     if count == size or np.shape(initial)[-1:] != (count,):  # It is a utility, and not θ.
         utility = checked("initial", by_state(mdp, initial, "initial"), size)
-        initial = (
-            _least_squares(features, jnp.ones(size, weights.dtype)) * utility[..., None, :]
-        ).sum(-1)
+        of_a_constant = _least_squares(features, jnp.ones(size, weights.dtype))
+        initial = (of_a_constant * utility[..., None, :]).sum(-1)
     initial = checked("initial", as_array("initial", initial), count)
     weights = Batched.of(weights, 1, "weights") if has_weights else None
     return Batched.of(features, 2, "features"), weights, Batched.of(initial, 1, "initial")

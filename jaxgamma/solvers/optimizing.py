@@ -3,6 +3,7 @@
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxgamma.errors import InputError
@@ -74,7 +75,7 @@ def _check_solution(mdp: MDP, solution: Solution | None) -> Batched | None:
 
 
 def _check_gamma(mdp: MDP, gamma: Any) -> Batched:
-    if isinstance(gamma, int | float) and not 0 <= gamma < 1:
+    if isinstance(gamma, int | float | np.number) and not 0 <= gamma < 1:
         raise InputError(f"gamma must be at least 0 and below 1, not {gamma}.")
     return check_number(mdp, gamma, "gamma")
 
@@ -136,7 +137,6 @@ def _value_gap(
     (utility, loss), (no_utility, no_loss) = scan(summed, None, (rewards, impossible))[1]
     found = utility, value, regret, best_utility - loss
     undefined = no_utility, no_value, no_regret, no_loss
-    fields = (
-        nan_where(no, x, (mdp, gamma, policy)) for x, no in zip(found, undefined, strict=True)
-    )
+    inputs = mdp, gamma, policy
+    fields = (nan_where(no, x, inputs) for x, no in zip(found, undefined, strict=True))
     return Gap(*fields), is_unsettled

@@ -101,9 +101,8 @@ class Solution(NamedTuple):
     """
 
     def __repr__(self) -> str:
-        if not isinstance(self.status, jax.Array | np.ndarray) or isinstance(
-            self.status, jax.core.Tracer
-        ):
+        is_array = isinstance(self.status, jax.Array | np.ndarray)
+        if not is_array or isinstance(self.status, jax.core.Tracer):
             return f"Solution(utility={self.utility!r}, status={self.status!r}, ...)"
         status = np.asarray(self.status)
         counts = {s: int((status == s).sum()) for s in Status if (status == s).any()}

@@ -101,9 +101,8 @@ def _steps(key: PRNGKeyArray, mdp: MDP, state: Array, action: Array) -> Step:
         draw, valid = require_rows(mdp, "step").sampler(mdp.discount, draws[0].size), is_valid(mdp)
 
         def one(level: Array, state: Array, action: Array) -> tuple[Array, ...]:
-            in_range = (
-                (state >= 0) & (state < mdp.n_states) & (action >= 0) & (action < mdp.n_actions)
-            )
+            in_range = (state >= 0) & (state < mdp.n_states)
+            in_range &= (action >= 0) & (action < mdp.n_actions)
             following, discount = draw(level, state, action)
             reward = step_reward(mdp, state, action, following)
             possible = valid & in_range & mdp.available[state, action]

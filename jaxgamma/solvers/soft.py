@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgamma.errors import InputError
@@ -75,7 +76,7 @@ def solve_soft(
     >>> print(jg.solve_soft(coin).policy.round(3))
     [[0.25 0.75]]
     """
-    if isinstance(temperature, int | float) and not 0 < temperature < xp.inf:
+    if isinstance(temperature, int | float | np.number) and not 0 < temperature < xp.inf:
         raise InputError(f"temperature must be above 0, not {temperature}. For 0, use solve.")
     initial = check_initial(mdp, initial)
     temperature = check_number(mdp, temperature, "temperature")
@@ -208,20 +209,17 @@ def _newton(soft: _Soft, guess: Series, is_improved: Array, bonus: float = 0.0) 
         residual, diverges = value - new.total, some(new.failed)
         is_steady = every(residual <= 8 * eta * new.size) & ~searching
         quiet = xp.where(is_steady, old.quiet + 1, 0)
-        is_done = is_steady & (
-            _is_polished(old, new, policy, residual / tau, quiet) | (old.steps + 1 >= max_steps)
-        )
+        is_last = old.steps + 1 >= max_steps
+        is_done = is_steady & (_is_polished(old, new, policy, residual / tau, quiet) | is_last)
 
         top, action = best(q)
         switches = top > new.total + 2 * eta * new.size
         is_hopeless = searching & ~some(switches)
         searched = xp.where(switches[:, None], one_hot(action, q.shape[1]), old.policy)
-        policy = xp.where(
-            diverges, old.policy * ~new.failed[:, None], xp.where(searching, searched, policy)
-        )
-        entropy = xp.where(
-            diverges | searching, old.entropy * ~(new.failed | switches & ~diverges), entropy
-        )
+        policy = xp.where(searching, searched, policy)
+        policy = xp.where(diverges, old.policy * ~new.failed[:, None], policy)
+        kept_entropy = old.entropy * ~(new.failed | switches & ~diverges)
+        entropy = xp.where(diverges | searching, kept_entropy, entropy)
 
         failure = xp.where(old.is_improved, status_for(new.cause, Status.UNBOUNDED), RUNNING)
         verdict = xp.where(is_done, Status.OK, xp.where(is_hopeless, Status.DIVERGENT, RUNNING))
@@ -272,9 +270,8 @@ def _kernel(
         found = found._replace(status=xp.where(may_creep, Status.NOT_CONVERGED, found.status))
     utility, factors = found.series.total, found.series.factors
     no_actions = xp.zeros_like(utility, xp.int32)
-    optimum = Optimum(
-        utility, problem.backup(utility), no_actions, found.status, bound, found.steps
-    )
+    q = problem.backup(utility)
+    optimum = Optimum(utility, q, no_actions, found.status, bound, found.steps)
     optimum = finish(optimum, task.contracting, tolerance)
     if factors is None:
         return optimum, None

@@ -70,19 +70,11 @@ def unfold(
     if steps == 0 or not functions:
         is_planned = is_plan(policy)
         checked = _check_plan(first, policy, steps) if is_planned else checked
-        one = with_options(
-            _planned if is_planned else _unchanging, recursion=recursion, steps=steps
-        )
+        through_time = _planned if is_planned else _unchanging
+        one = with_options(through_time, recursion=recursion, steps=steps)
         needs = recursion.needs if steps else Place.TRACED  # NumPy could not tell the shapes.
-        return run(
-            one,
-            first,
-            checked,
-            *given,
-            needs=needs,
-            steps=steps,
-            shares=checked is None or not (checked.batch_shape or is_planned),
-        )
+        shares = checked is None or not (checked.batch_shape or is_planned)
+        return run(one, first, checked, *given, needs=needs, steps=steps, shares=shares)
     if is_plan(policy):
         policy = _step_of(_check_plan(first, policy, steps), is_jitted(model))
     changing = _Changing(recursion, model, first, policy, steps, given, batch)
@@ -196,9 +188,8 @@ class _Changing(NamedTuple):
         for group in groups[self._order()]:
             state, part = self._scan_over(state, group)
             parts.append(part)
-        return self._finish(
-            state, jax.tree.map(lambda *x: jnp.concatenate(x), *parts[self._order()])
-        )
+        joined = jax.tree.map(lambda *x: jnp.concatenate(x), *parts[self._order()])
+        return self._finish(state, joined)
 
     def as_one_loop(self) -> Any:
         """For functions that are wrapped in `jax.jit`."""

@@ -212,9 +212,8 @@ def _walking(mdp: MDP, policy: Policy, given: Any) -> Callable[[_Walker], tuple[
             chance = draw_end(luck.move, state, action)[1]
             stops, discount = luck.ending < chance, discount / jnp.where(chance < 1, 1 - chance, 1)
         following, action = jnp.where(ended, state, following), jnp.where(ended, -1, action)
-        state, action, following = (
-            jnp.where(alive, x.astype(int), -1) for x in (state, action, following)
-        )
+        step = state, action, following
+        state, action, following = (jnp.where(alive, x.astype(int), -1) for x in step)
         if luck.restart is None:
             after = following, ended | stops
         else:

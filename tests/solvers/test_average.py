@@ -45,8 +45,8 @@ def gain_of(moves, reward, duration, policy):
 def test_against_enumeration(route, monkeypatch):
     moves, reward, duration = thin(0, 150 if route == "batch" else 60)
     if route == "sparse":
-        for module in "average", "stationary":
-            monkeypatch.setattr(f"jaxgamma.solvers.{module}.FEW_STATES", 0)
+        for module in "linalg.long_run", "solvers.stationary":
+            monkeypatch.setattr(f"jaxgamma.{module}.FEW_STATES", 0)
     models, several = jg.MDP(moves, reward, 0.5), 0
     batch = (
         jax.device_get(jg.solve_average(models, duration=duration)) if route == "batch" else None

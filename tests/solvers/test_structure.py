@@ -133,7 +133,7 @@ def test_the_route_follows_the_graph():
 @pytest.mark.parametrize("form", ["successors", "ragged"])
 def test_a_large_model_under_jit_vmap_and_grad(form, has_host, monkeypatch):
     """A GPU's program calls back to the host, unless JAX has no CPU back end."""
-    monkeypatch.setattr("jaxgamma.runtime.kernels.can_call_host", lambda: has_host)
+    monkeypatch.setattr("jaxgamma.runtime.plan.has_cpu_backend", lambda: has_host)
     jax.clear_caches()
     index = np.maximum(np.arange(300)[:, None, None] - np.array([[0], [1]]), 0)
     line = jg.MDP(FORMS[form](index, np.ones(index.shape)), -1.0 * (index[:, :1, 0] > 0), 0.5)

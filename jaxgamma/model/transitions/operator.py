@@ -89,9 +89,8 @@ class Implicit(Form):
                     "With an Operator, terminal states and empty rows need a discount that is at "
                     "most [S, A]."
                 )
-            arrays = jax.tree.map(
-                lambda x: x[None, None, :, 0] if tomorrow else x, (discount, ends)
-            )
+            arrays = discount, ends
+            arrays = jax.tree.map(lambda x: x[None, None, :, 0], arrays) if tomorrow else arrays
             return operator if stays is None else _staying(operator, stays), *arrays
 
         return StandIn(Padded(index, sums), discount, rest[0] if rest else None, stored)
@@ -99,9 +98,8 @@ class Implicit(Form):
     def matrix(self, discount: Array, available: Array, terminal: Array) -> MatrixFree:
         operator, tomorrow = self.operator, discount.ndim == 3
         ones = xp.ones(available.shape, discount.dtype)
-        plain = MatrixFree(
-            operator.params, available, ones, ones[:, 0], operator.expect, operator.expect_policy
-        )
+        functions = operator.expect, operator.expect_policy
+        plain = MatrixFree(operator.params, available, ones, ones[:, 0], *functions)
         sums = xp.where(available, plain.apply(ones[:, 0]), 1)
         return dataclasses.replace(
             plain,
@@ -188,9 +186,8 @@ def _prepare(operator: Operator, dtype: DTypeLike) -> Operator:
     def expect(u: Array, constants: Any, leaves: Any) -> Array:
         return jax.core.eval_jaxpr(jaxpr, constants, u, *leaves)[0]
 
-    return Operator(
-        expect, *pairs, ([jnp.asarray(x) for x in traced.consts], jax.tree.leaves(params))
-    )
+    constants = [jnp.asarray(x) for x in traced.consts]
+    return Operator(expect, *pairs, (constants, jax.tree.leaves(params)))
 
 
 def _check_agreement(operator: Operator, params: Any, dtype: DTypeLike) -> None:

@@ -116,9 +116,8 @@ class Ragged(Listed, Stored):
         return x
 
     def broadcast_to(self, batch: tuple[int, ...], dtype: Any) -> Self:
-        index, probability = (
-            view_as_array("transition", x) for x in (self.index, self.probability)
-        )
+        index = view_as_array("transition", self.index)
+        probability = view_as_array("transition", self.probability)
         return dataclasses.replace(
             self,
             starts=broadcast(view_as_array("starts", self.starts), batch + self.starts.shape[-1:]),
@@ -221,13 +220,10 @@ class Ragged(Listed, Stored):
             return xp.concatenate([xp.stack([kept, moved], -1).ravel(), of_copies])[None, None]
 
         chances = self.probability * (1 - diverted), self.probability * diverted
-        return type(self)(
-            xp.concatenate([2 * self.starts, 2 * self.index.size + 1 + rows]),
-            laid_out(self.index, self.index + size, size + rows // n_actions),
-            laid_out(*chances, xp.ones_like(rows, self.probability.dtype)),
-            n_actions,
-            2 * self.width,
-        )
+        starts = xp.concatenate([2 * self.starts, 2 * self.index.size + 1 + rows])
+        index = laid_out(self.index, self.index + size, size + rows // n_actions)
+        probability = laid_out(*chances, xp.ones_like(rows, self.probability.dtype))
+        return type(self)(starts, index, probability, n_actions, 2 * self.width)
 
     def staying(self, stays: Array) -> Self:
         """An empty row stays empty, so `with_an_entry_in_each_row` must come first."""
@@ -235,11 +231,9 @@ class Ragged(Listed, Stored):
         own = rows.spread(xp.broadcast_to(xp.arange(stays.shape[-2])[:, None], rows._pairs))
         entry = xp.broadcast_to(xp.arange(rows.index.shape[-1]), rows.index.shape)
         is_first = entry == rows.spread(rows.starts[..., :-1].reshape(rows._pairs))
-        return dataclasses.replace(
-            rows,
-            index=xp.where(rows.spread(stays), own.astype(np.int32), rows.index),
-            probability=xp.where(rows.spread(stays), is_first, rows.probability),
-        )
+        index = xp.where(rows.spread(stays), own.astype(np.int32), rows.index)
+        probability = xp.where(rows.spread(stays), is_first, rows.probability)
+        return dataclasses.replace(rows, index=index, probability=probability)
 
     def with_an_entry_in_each_row(self) -> Self:
         """Of one instance whose rows are concrete. An empty row gets a return of probability 0."""

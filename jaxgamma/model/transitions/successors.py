@@ -150,9 +150,8 @@ class Padded(Listed):
         *_, n_states, _, width = self.index.shape
         own, stays = np.arange(n_states, dtype=np.int32)[:, None, None], stays[..., None]
         own, first = (broadcast(x, self.index.shape) for x in (own, np.arange(width) == 0))
-        return type(self)(
-            xp.where(stays, own, self.index), xp.where(stays, first, self.probability)
-        )
+        index = xp.where(stays, own, self.index)
+        return type(self)(index, xp.where(stays, first, self.probability))
 
     def with_returns(self) -> Self:
         shape = (*self.index.shape[:-1], 1)

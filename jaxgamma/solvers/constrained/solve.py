@@ -12,17 +12,9 @@ from jaxgamma.errors import InputError
 from jaxgamma.linalg.decimals import Unsolved
 from jaxgamma.linalg.derivative import linear_solve, with_derivatives_of
 from jaxgamma.linalg.followed import Followed
+from jaxgamma.model import dynamics
 from jaxgamma.model.arrays import as_array
 from jaxgamma.model.batches import Batched, run
-from jaxgamma.model.dynamics import (
-    discounted_rows,
-    grows,
-    is_contracting,
-    is_valid,
-    total_over_a_step,
-    with_rows,
-    without_functions,
-)
 from jaxgamma.model.mdp import MDP, unchecked
 from jaxgamma.model.policy import follow_for_ever
 from jaxgamma.model.solutions import with_names_of
@@ -133,11 +125,12 @@ def _visits(mdp: MDP, policy: Array, root: Any, start: Array) -> Float[Array, " 
 def _solve_constrained(mdp: MDP, start: Array, costs: Array, limits: Array) -> Constrained:
     inputs, (start, sound) = (mdp, start, costs, limits), masked_start(start)
     costs = xp.moveaxis(xp.where(mdp.available[None], costs, 0), 0, 2)
-    paid = xp.concatenate([mdp.reward[None], xp.moveaxis(total_over_a_step(mdp, costs), 2, 0)])
-    sound &= is_valid(mdp) & xp.isfinite(paid).all() & ~xp.isnan(limits).any()
+    over_a_step = xp.moveaxis(dynamics.total_over_a_step(mdp, costs), 2, 0)
+    paid = xp.concatenate([mdp.reward[None], over_a_step])
+    sound &= dynamics.is_valid(mdp) & xp.isfinite(paid).all() & ~xp.isnan(limits).any()
     paid = xp.where(sound, paid, 0)
     like = jax.ShapeDtypeStruct((*mdp.reward.shape, len(paid)), paid.dtype)
-    found = tiled(_MIX, like, without_functions(mdp), start, paid, limits, sound)
+    found = tiled(_MIX, like, dynamics.without_functions(mdp), start, paid, limits, sound)
     failed = found.status != Status.OK
     columns = zip(found.policies, found.roots, strict=True)
     visits = xp.where(failed, 0, xp.stack([_visits(mdp, *column, start) for column in columns]))
@@ -160,9 +153,8 @@ def _at_the_same_vertex(params: tuple[Float[Array, "K K"], Array, _Vertex]) -> t
     used, binds = found.weights > 0, (found.prices > 0).at[0].set(True)
     scale = jax.lax.stop_gradient(jnp.abs(totals).max(1).at[0].set(1))
     scale = jnp.where(scale > 0, scale, 1)
-    system = jnp.where(
-        binds[:, None] & used[None], totals.at[0].set(1.0 * (found.roots < 0)) / scale[:, None], 0
-    )
+    scaled = totals.at[0].set(1.0 * (found.roots < 0)) / scale[:, None]
+    system = jnp.where(binds[:, None] & used[None], scaled, 0)
     inverse, wanted = jnp.linalg.pinv(system), jnp.where(binds, jnp.append(1, limits), 0)
     weights = (inverse * (wanted / scale)[None]).sum(1)
     return weights, (inverse * totals[0, :, None]).sum(0) / scale
@@ -179,12 +171,12 @@ def _mix(mdp: MDP, start: Any, paid: Any, limits: Any, sound: Any) -> Any:
         if not sound:
             raise Failure(Status.INVALID)
         costly, limits = mdp.terminal[:, None] & (paid != 0).any(0), limits.astype(float)
-        if grows(mdp).any():
+        if dynamics.grows(mdp).any():
             return _mix_discounted(_avoiding(costly, mdp, start, paid, limits), start, paid, limits)
         mdp = unchecked(mdp, terminal=mdp.terminal & ~costly.any(1))
-        if is_contracting(mdp):
+        if dynamics.is_contracting(mdp):
             return _mix_discounted(mdp, start, paid, limits)
-        return _mix_totals(with_rows(mdp), start, paid, limits)
+        return _mix_totals(dynamics.with_rows(mdp), start, paid, limits)
     except Failure as failure:
         status = failure.status
     except Unsolved:
@@ -204,7 +196,7 @@ def _avoiding(costly: Any, mdp: MDP, start: Any, paid: Any, limits: Any) -> MDP:
     limited = paid[1:][limits < np.inf][:, costly]
     if (limited < 0).any() or not limited.any(0).all():  # Then no limit rules such an action out.
         raise Failure(Status.DIVERGENT)
-    allowed = lasting(discounted_rows(mdp), np.asarray(mdp.available & ~costly))
+    allowed = lasting(dynamics.discounted_rows(mdp), np.asarray(mdp.available & ~costly))
     lost: Any = ~allowed.any(1, keepdims=True)
     if start[lost[:, 0]].any():
         raise Failure(Status.INFEASIBLE)
@@ -244,14 +236,10 @@ def _mix_totals(mdp: MDP, start: Any, paid: Any, limits: Any) -> _Vertex:
             raise
         search(paid * np.r_[False, limited][:, None, None])  # Can an endless loss meet the limits?
         raise Failure(Status.DIVERGENT) from None
-    used = [
-        (p, _visits(mdp, p, root, start) > 0)
-        for p, root, w in zip(*found[:3], strict=True)
-        if w > 0
-    ]
-    taken = np.any(
-        [(p[:, None] == np.arange(mdp.n_actions)) & seen[:, None] for p, seen in used], 0
-    )
+    columns = zip(*found[:3], strict=True)
+    used = [(p, _visits(mdp, p, root, start) > 0) for p, root, w in columns if w > 0]
+    actions = np.arange(mdp.n_actions)
+    taken = np.any([(p[:, None] == actions) & seen[:, None] for p, seen in used], 0)
     rests = np.any([(p < 0) & seen for p, seen in used], 0)
     action, settles = plans.as_one_policy(taken, rests, found.otherwise)
     return found._replace(otherwise=action, settles=settles)
@@ -268,9 +256,8 @@ def _best_vertex(
         if not np.isfinite(visits).all():
             raise Failure(Status.NOT_CONVERGED)
         each = np.where(policy < 0, 0, paid[:, np.arange(len(policy)), policy])
-        return PolicyColumn(
-            policy, each @ visits, _rounding(paid.dtype, visits.sum()) * (abs(each) @ visits), root
-        )
+        error = _rounding(paid.dtype, visits.sum()) * (abs(each) @ visits)
+        return PolicyColumn(policy, each @ visits, error, root)
 
     columns, weights, prices = best_mixture(best_column, limits)
     # A vertex uses at most one column for each row. The other places repeat them, with no weight.
@@ -279,13 +266,9 @@ def _best_vertex(
     policies, roots = np.array([x.policy for x in kept]), np.array([x.root for x in kept])
     weights = np.pad(weights[order], (0, len(paid) - len(order)))
     otherwise = np.where(policies[0] < 0, mdp.available.argmax(1), policies[0])
-    return _Vertex._make(
-        [policies, roots, weights, np.r_[0, prices], otherwise, otherwise < 0, Status.OK]
-    )
+    fields = policies, roots, weights, np.r_[0, prices], otherwise, otherwise < 0, Status.OK
+    return _Vertex._make(fields)
 
 
-_MIX = Kernel(
-    _mix,
-    _Vertex._make(["int K S", "int K", "float K", "float K", "int S", "bool S", "int"]),
-    in_numpy=True,
-)
+_SHAPES = _Vertex._make(["int K S", "int K", "float K", "float K", "int S", "bool S", "int"])
+_MIX = Kernel(_mix, _SHAPES, in_numpy=True)

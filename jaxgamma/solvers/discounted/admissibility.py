@@ -92,9 +92,8 @@ def _decide(task: Task) -> Decision:
     def attempt(last: _Pass) -> _Pass:
         paid = last.evidence.weights
         posed = problem.paying(paid[:, None])._replace(valid=last.running)
-        found = iterate(
-            posed, start._replace(policy=last.evidence.policy), step_limit(len(ones)), recover=False
-        )
+        resumed = start._replace(policy=last.evidence.policy)
+        found = iterate(posed, resumed, step_limit(len(ones)), recover=False)
         weights, ok = found.series.total, found.status == Status.OK
         ahead = problem.paying(0.0).backup(weights)
         ratio = largest(best(ahead)[0] / weights)
@@ -104,9 +103,8 @@ def _decide(task: Task) -> Decision:
         return _Pass(Decision(ok & (ratio < 1), weights, policy, paid), running, last.passes + 1)
 
     unknown = Decision(xp.zeros_like(problem.valid), ones, first, ones)
-    found = repeat(
-        lambda x: x.running, attempt, _Pass(unknown, problem.valid, 0 * first[0])
-    ).evidence
+    untried = _Pass(unknown, problem.valid, 0 * first[0])
+    found = repeat(lambda x: x.running, attempt, untried).evidence
     # Where every Γ is below 1, weights of 1 are a proof, however near 1 the radius is.
     plain = ~found.admissible & problem.valid & task.contracting
     policy = xp.where(plain & (found.policy < 0), first, found.policy)

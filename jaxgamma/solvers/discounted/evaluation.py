@@ -179,9 +179,8 @@ def _successor_features(mdp: MDP, policy: Policy, features: Float[Array, "S A F"
 def _successor(mdp: MDP, policy: Policy) -> Array:
     matrix, reward, impossible = follow_for_ever(mdp, policy)
     entries = matrix.formed().rows.in_full()
-    inverse, undefined = tiled(
-        _INVERT, reward, Followed(Dense(entries), None, matrix.leak), impossible
-    )
+    followed = Followed(Dense(entries), None, matrix.leak)
+    inverse, undefined = tiled(_INVERT, reward, followed, impossible)
     inverse = with_rule(_change_of_inverse, entries, inverse)
     return nan_where(undefined[:, None], inverse, (mdp, policy))
 

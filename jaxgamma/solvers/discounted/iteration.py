@@ -72,9 +72,8 @@ def iterate(
 
         # The cause of a failure outlasts it, as the search that follows cannot mend that cause.
         cause = xp.maximum(series.cause, xp.where(searching, old.outcome.series.cause, 0))
-        verdict = xp.where(
-            diverges, Status.UNBOUNDED, xp.where(searching, Status.DIVERGENT, Status.OK)
-        )
+        verdict = xp.where(searching, Status.DIVERGENT, Status.OK)
+        verdict = xp.where(diverges, Status.UNBOUNDED, verdict)
         steps = old.outcome.steps + 1
         status = so_far(xp.where(done, status_for(cause, verdict), RUNNING), steps, max_steps)
         series = series._replace(cause=cause, factors=None)

@@ -10,30 +10,22 @@ import numpy as np
 
 from jaxgamma.linalg.lanes import choose, first_true, one_hot
 from jaxgamma.runtime.backend import xp
+from jaxgamma.solvers.discounted import ties
 from jaxgamma.solvers.discounted.bounds import loosest, needs, proved
 from jaxgamma.solvers.discounted.iteration import Outcome, iterate
 from jaxgamma.solvers.discounted.problem import STOP, Problem, Start, step_limit
-from jaxgamma.solvers.discounted.ties import (
-    SMALLER,
-    TIE,
-    Best,
-    closely_tied,
-    ending,
-    has_rival,
-    optimise,
-)
 from jaxgamma.solvers.results import Status
 
 
-def optimise_closely(problem: Problem, start: Start, max_steps: Any, may_loop: Any) -> Best:
+def optimise_closely(problem: Problem, start: Start, max_steps: Any, may_loop: Any) -> ties.Best:
     """`optimise`, and a search for a gaining loop. `may_loop` is whether any Γ reaches 1."""
-    optimum = optimise(problem, start, max_steps)
+    optimum = ties.optimise(problem, start, max_steps)
     if may_loop and (loop := _gaining_loop(problem, optimum)):
         return optimum._replace(found=loop, has_rival=xp.bool(False))
     return optimum
 
 
-def _gaining_loop(problem: Problem, optimum: Best) -> Outcome | None:
+def _gaining_loop(problem: Problem, optimum: ties.Best) -> Outcome | None:
     """Finds a loop that gains less than the rounding of a large reward elsewhere.
 
     The actions with large rewards are made to end the process, unpaid, and the rest is solved
@@ -41,11 +33,12 @@ def _gaining_loop(problem: Problem, optimum: Best) -> Outcome | None:
     too, provided that its spectral radius is 1. This holds among the actions whose Γ is at most 1,
     and among tied actions whose reward is negligible, so those two sets are searched in turn.
     """
-    found, tied = optimum.found, closely_tied(problem, optimum)
-    if not has_rival(found, tied):
+    found, tied = optimum.found, ties.closely_tied(problem, optimum)
+    if not ties.has_rival(found, tied):
         return None
     reward, size, amount = problem.reward, found.series.size, np.abs(problem.reward)
-    not_growing = (problem.rows_sum_to() <= 1 + problem.rounding) & (amount < SMALLER * size.max())
+    is_small = amount < ties.SMALLER * size.max()
+    not_growing = (problem.rows_sum_to() <= 1 + problem.rounding) & is_small
     negligible = tied & (amount <= np.finfo(size.dtype).eps ** 0.5 * size[:, None])
     for kept in not_growing, negligible:
         while (kept & (reward > 0)).any():
@@ -54,11 +47,11 @@ def _gaining_loop(problem: Problem, optimum: Best) -> Outcome | None:
             new = iterate(posed, Start(found.policy), step_limit(len(size)))
             if new.status == Status.UNBOUNDED:
                 return new._replace(policy=xp.where(choose(kept, new.policy), new.policy, STOP))
-            kept = kept & (amount < SMALLER * amount[kept].max())
+            kept = kept & (amount < ties.SMALLER * amount[kept].max())
     return None
 
 
-def attaining(policy: Any, problem: Problem, optimum: Best) -> Any:
+def attaining(policy: Any, problem: Problem, optimum: ties.Best) -> Any:
     """A tied `policy`, if it attains the optimum.
 
     It may form a loop that never ends, so it is evaluated. The states in which it fails then head
@@ -69,17 +62,17 @@ def attaining(policy: Any, problem: Problem, optimum: Best) -> Any:
         if (policy == optimum.found.policy).all():
             break
         tried = problem.matrix.under(policy).series(choose(problem.reward, policy))
-        least = utility - 2 * TIE * np.finfo(utility.dtype).eps * spread
+        least = utility - 2 * ties.TIE * np.finfo(utility.dtype).eps * spread
         if (attains := ~tried.failed & (tried.total >= least)).all():
             return policy
-        ends = ending(problem, optimum)
+        ends = ties.ending(problem, optimum)
         step = problem.matrix.first_step_toward(optimum.tied, attains | ends.any(1), utility.dtype)
         step = xp.where(step < 0, optimum.found.policy, step)
         policy = np.where(attains, policy, np.where(ends.any(1), first_true(ends), step))
     return optimum.found.policy
 
 
-def closest_bound(problem: Problem, optimum: Best, policy: Any) -> Any:
+def closest_bound(problem: Problem, optimum: ties.Best, policy: Any) -> Any:
     """As `error_bound`. If the first direction fails, the best one is itself an optimal utility."""
     need, spread = needs(problem, optimum, policy), optimum.found.series.spread
     bound = proved(problem, need, spread, problem.matrix.apply(spread))

@@ -110,10 +110,8 @@ def _bounded_despite_ties(mdp: MDP, found: Optimum, max_steps: Array) -> Optimum
 
     process, taken = process_of(mdp), np.asarray(one_hot(found.policy, mdp.n_actions))
     try:
-        best, own = (
-            best_total(x, int(max_steps), may_stay=False)[0]
-            for x in (process, process.restricted(taken))
-        )
+        best = best_total(process, int(max_steps), may_stay=False)[0]
+        own = best_total(process.restricted(taken), int(max_steps), may_stay=False)[0]
     except (Unsolved, OverflowError):
         return found
     error, loss = abs(best.utility - found.utility), best.utility - own.utility + own.error
@@ -171,18 +169,14 @@ def _kernel(
         best = optimise_closely(problem, start, max_steps, may_loop=~task.contracting)
     else:
         best = optimise(problem, start, max_steps)
-    lowest = task.matrix.plan.when(
-        best.has_rival, lambda: lowest_tied(problem, best.tied), best.found.policy
-    )
+    plan, may_loop = task.matrix.plan, ~task.contracting & best.has_rival
+    lowest = plan.when(best.has_rival, lambda: lowest_tied(problem, best.tied), best.found.policy)
     settle = _with_a_second_look if on_host() else _at_first_sight
-    policy, status, bound = settle(
-        problem, best, lowest, ~task.contracting & best.has_rival, tolerance is not None
-    )
+    policy, status, bound = settle(problem, best, lowest, may_loop, tolerance is not None)
     bound = bound / factor + xp.finfo(bound.dtype).tiny  # The quotients may underflow.
     utility, steps = best.found.series.total / factor, best.found.steps
-    return finish(
-        Optimum(utility, best.q / factor, policy, status, bound, steps), task.contracting, tolerance
-    )
+    optimum = Optimum(utility, best.q / factor, policy, status, bound, steps)
+    return finish(optimum, task.contracting, tolerance)
 
 
 def _at_first_sight(
@@ -194,13 +188,11 @@ def _at_first_sight(
 
     def beside_a_loop() -> tuple[Array, Array]:
         in_doubt = may_hide_a_gain(problem, best)
-        return sure_to_end(lowest, problem, best), xp.where(
-            in_doubt, xp.int32(Status.NOT_CONVERGED), status
-        )
+        doubted = xp.where(in_doubt, xp.int32(Status.NOT_CONVERGED), status)
+        return sure_to_end(lowest, problem, best), doubted
 
-    return *problem.matrix.plan.when(
-        may_loop & (bound == xp.inf), beside_a_loop, (lowest, status)
-    ), bound
+    is_needed = may_loop & (bound == xp.inf)
+    return *problem.matrix.plan.when(is_needed, beside_a_loop, (lowest, status)), bound
 
 
 def _with_a_second_look(

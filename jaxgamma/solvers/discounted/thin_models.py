@@ -38,9 +38,8 @@ def heading_for_an_end(matrix: Compressed, reward: Any, otherwise: Any) -> Any:
 
 def sweep_ahead(matrix: Any, reward: Any, policy: Any, now: Series, proposal: Any) -> Any:
     """A convergent policy, or else `proposal`, which is the round's own."""
-    return matrix.memo.setdefault("ahead", _Lookahead()).improve(
-        matrix, reward, policy, now, proposal
-    )
+    lookahead = matrix.memo.setdefault("ahead", _Lookahead())
+    return lookahead.improve(matrix, reward, policy, now, proposal)
 
 
 class _Lookahead:
@@ -118,9 +117,8 @@ class _Sweeper:
         self._spans = [slice(*pair) for pair in itertools.pairwise(ends)]
         actions = np.arange(rows.shape[0] // len(best))[:, None]
         rows = rows[:, self._order]
-        self._blocks = [
-            rows[(self._order[x] * len(actions) + actions).ravel()] for x in self._spans
-        ]
+        numbers = (self._order[x] * len(actions) + actions for x in self._spans)
+        self._blocks = [rows[x.ravel()] for x in numbers]
         self._cost = rows.nnz + 3 * rows.shape[0] + _BLOCK * count
 
     def run(
@@ -136,9 +134,8 @@ class _Sweeper:
         while done < limit:
             sweeps = min(max(done // 2, 2), limit - done)
             for _ in range(sweeps):
-                for span, block, paid, kept in zip(
-                    spans, self._blocks, rewards, worth, strict=True
-                ):
+                blocks = zip(spans, self._blocks, rewards, worth, strict=True)
+                for span, block, paid, kept in blocks:
                     q = (block @ utility).reshape(paid.shape)
                     q += paid
                     top, own = q.max(0), utility[span]

@@ -98,9 +98,8 @@ def lowest_tied(problem: Problem, tied: Pairs) -> Int[Array, "S *B"]:
     """
     first, like = first_true(tied), problem.reward[:, 0]
     probe = (2 + np.sin(np.arange(len(like)) ** 2.0)).astype(like.dtype)
-    product = problem.matrix.apply(
-        xp.broadcast_to(probe.reshape(-1, *[1] * (like.ndim - 1)), like.shape)
-    )
+    in_each_lane = xp.broadcast_to(probe.reshape(-1, *[1] * (like.ndim - 1)), like.shape)
+    product = problem.matrix.apply(in_each_lane)
     same = tied & (xp.abs(product - choose(product, first)[:, None]) <= problem.rounding * product)
     pays = xp.where(same, problem.reward, -xp.inf)
     top = best(pays)[0][:, None]

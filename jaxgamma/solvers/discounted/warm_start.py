@@ -32,11 +32,8 @@ def warm_start(matrix: Any, reward: Float[Array, "S A *B"], initial: Array | Non
     utility = None if initial is None else xp.where(is_modest(initial), initial, 0)
     if matrix.storage == Storage.DENSE:
         if utility is None:
-            utility = extrapolated(
-                lambda u: best(reward + matrix.apply(u))[0],
-                xp.zeros_like(reward[:, 0]),
-                matrix.plan,
-            )
+            zeros = xp.zeros_like(reward[:, 0])
+            utility = extrapolated(lambda u: best(reward + matrix.apply(u))[0], zeros, matrix.plan)
         return Start(greedy(matrix, reward, utility), utility)
     if not matrix.uses_scipy or (matrix.is_wide() and matrix.factor.max() < 1 - 1e-6):
         return _by_rough_solves(matrix, reward, utility)

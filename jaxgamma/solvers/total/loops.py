@@ -32,9 +32,8 @@ class Merged(NamedTuple):
 
 def merge_free_loops(process: Process, may_stay: bool) -> Merged:
     """With `may_stay`, a loop has a last action that ends, which stands for staying for ever."""
-    inside, labels = graph.end_components(
-        process.rows, (process.reward == 0) & (process.ending == 0)
-    )
+    is_idle = (process.reward == 0) & (process.ending == 0)
+    inside, labels = graph.end_components(process.rows, is_idle)
     member, root = inside.any(1), np.arange(len(labels))
     children = np.full((2, len(root)), -1)
     if not member.any():

@@ -55,12 +55,8 @@ def _settle(process: Process, gaining: Policy, max_steps: int) -> Answer:
     if not np.isfinite(found.utility).all():
         raise OverflowError
     utility = np.where(finite, found.utility, np.where(gaining >= 0, np.inf, unbounded))
-    return Answer(
-        utility,
-        np.where(finite, found.policy, gaining),
-        np.where(finite, found.error, 0),
-        found.steps,
-    )
+    policy = np.where(finite, found.policy, gaining)
+    return Answer(utility, policy, np.where(finite, found.error, 0), found.steps)
 
 
 def _where_alike(process: Process, least: Answer, most: Answer) -> Answer:
@@ -70,12 +66,10 @@ def _where_alike(process: Process, least: Answer, most: Answer) -> Answer:
     gap = np.where(most.utility == least.utility, 0, abs(most.utility - least.utility))
     followed = graph.only(process.under(least.policy.clip(0)), finite)
     undefined = graph.reaching(followed, ~(gap <= _SAME * scale))
-    return Answer(
-        np.where(rich, np.inf, np.where(undefined, np.nan, least.utility)),
-        np.where(rich, most.policy, np.where(undefined, -1, least.policy)),
-        np.where(undefined, 0, np.maximum(least.error, most.error) + gap),
-        least.steps + most.steps,
-    )
+    utility = np.where(rich, np.inf, np.where(undefined, np.nan, least.utility))
+    policy = np.where(rich, most.policy, np.where(undefined, -1, least.policy))
+    error = np.where(undefined, 0, np.maximum(least.error, most.error) + gap)
+    return Answer(utility, policy, error, least.steps + most.steps)
 
 
 _ACCURATE, _POOR = 1e-10, 1e-6  # Of each state's own sum of absolute rewards.

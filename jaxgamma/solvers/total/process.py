@@ -94,9 +94,8 @@ class Process(NamedTuple):
         rows, shape = self.rows, self.reward.shape
         numbers = graph.row_numbers(rows)
         terms = rows.data * (utility[rows.indices] - utility[numbers // shape[1]])
-        total, size = (
-            np.bincount(numbers, x, rows.shape[0]).reshape(shape) for x in (terms, abs(terms))
-        )
+        total = np.bincount(numbers, terms, rows.shape[0]).reshape(shape)
+        size = np.bincount(numbers, abs(terms), rows.shape[0]).reshape(shape)
         lost, paid = self.ending * utility[:, None], np.where(self.allowed, self.reward, 0)
         return self.reward + total - lost, self.rounding * (abs(paid) + size + abs(lost))
 

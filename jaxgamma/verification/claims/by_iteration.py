@@ -108,30 +108,20 @@ def _unroll(plan: Plan, matrix: Float[Array, "S S *B"], doublings: Array) -> Unr
         moving = kernel(lambda x: largest(jnp.where(x < cap, x, 0)), entries)
         running = old.running & (jnp.where(exploded, moving, top) > faded)
         measured = old.running & (old.top > 0) & (top < cap)
-        return _Doubling(
-            power,
-            series,
-            running & (old.steps + 1 < doublings),
-            old.steps + 1,
-            top,
-            jnp.where(measured, top / old.top, old.growth),
-            jnp.where(measured, jnp.exp2(old.steps.astype(top.dtype)), old.length),
-        )
+        growth = jnp.where(measured, top / old.top, old.growth)
+        length = jnp.where(measured, jnp.exp2(old.steps.astype(top.dtype)), old.length)
+        running &= old.steps + 1 < doublings
+        return _Doubling(power, series, running, old.steps + 1, top, growth, length)
 
-    identity = jnp.broadcast_to(
-        jnp.eye(size, dtype=matrix.dtype)[(..., *[None] * len(lanes))], matrix.shape
-    )
+    identity = jnp.eye(size, dtype=matrix.dtype)[(..., *[None] * len(lanes))]
+    identity = jnp.broadcast_to(identity, matrix.shape)
     top = matrix.max((0, 1))
     start = _Doubling(matrix, identity, doublings > 0, jnp.int32(0), top, top, jnp.ones_like(top))
     end = repeat(lambda state: state.running.any(), double, start, like=matrix)
     return Unrolled(end.power, end.series, end.growth ** (1 / end.length))
 
 
-_UNROLL = Kernel(
-    _unroll,
-    Unrolled._make(["float S S", "float S S", "float"]),
-    takes_plan=True,
-)
+_UNROLL = Kernel(_unroll, Unrolled._make(["float S S", "float S S", "float"]), takes_plan=True)
 
 
 def reaching(steps: Float[Array, "S S"], targets: Bool[Array, " S"]) -> Bool[Array, " S"]:

@@ -173,11 +173,9 @@ def suite_claims(
         invalid = case.certificate.policy[0] < 0
         checks = {
             name: Check(
-                jnp.where(invalid, jnp.nan, error),
-                jnp.where(invalid, 0, tolerance),
-                invalid | applies,
+                jnp.where(invalid, jnp.nan, error), jnp.where(invalid, 0, most), invalid | met
             )
-            for name, (error, tolerance, applies) in checks.items()
+            for name, (error, most, met) in checks.items()
         }
         features = {
             "inadmissible": ~case.certificate.admissible,

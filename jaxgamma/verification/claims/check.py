@@ -56,11 +56,8 @@ def entries(name: str, check: Check) -> list[Array]:
     if not isinstance(check, Check):
         kind = "an array" if isinstance(check, Array) else type(check).__name__
         raise TypeError(f"{name} must return a jaxgamma.Check(error, tolerance), not {kind}.")
-    return jnp.broadcast_arrays(
-        jnp.asarray(check.error, float),
-        jnp.asarray(check.tolerance, float),
-        jnp.asarray(check.applies, bool),
-    )
+    error, tolerance = jnp.asarray(check.error, float), jnp.asarray(check.tolerance, float)
+    return jnp.broadcast_arrays(error, tolerance, jnp.asarray(check.applies, bool))
 
 
 def judge(name: str, check: Check) -> tuple[Array, Array]:
@@ -70,11 +67,9 @@ def judge(name: str, check: Check) -> tuple[Array, Array]:
     broken = compared & ~(error <= tolerance)
     ratio = jnp.where(tolerance > 0, jnp.maximum(error, 0) / tolerance, 0)
     ratio = jnp.where(broken & ~(ratio >= 1), jnp.inf, ratio)
-    verdict = jnp.select(
-        [broken.any(), ~applies.any(), (applies & ~compared).any()],
-        [Verdict.VIOLATED, Verdict.SKIPPED, Verdict.UNDECIDED],
-        Verdict.HELD,
-    )
+    cases = [broken.any(), ~applies.any(), (applies & ~compared).any()]
+    verdicts = [Verdict.VIOLATED, Verdict.SKIPPED, Verdict.UNDECIDED]
+    verdict = jnp.select(cases, verdicts, Verdict.HELD)
     worst = jnp.max(ratio, where=compared, initial=0)
     return verdict.astype(jnp.int8), jnp.where(compared.any(), worst, jnp.nan)
 

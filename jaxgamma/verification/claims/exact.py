@@ -76,9 +76,8 @@ class Instance:
         self.available, self.gamma = np.asarray(model.available), Fraction(float(gamma))
         self.transition, self.policy = map(_distributions, (model.transition, np.asarray(policy)))
         self.reward = _fractions(model.reward)
-        discount = np.where(
-            model.terminal[:, None, None], 0, model.discount.reshape(*policy.shape, -1)
-        )
+        by_step = model.discount.reshape(*policy.shape, -1)
+        discount = np.where(model.terminal[:, None, None], 0, by_step)
         self.weights = _fractions(discount) * self.transition
         self.matrix = self.mix(self.weights)
 
@@ -118,9 +117,8 @@ class Instance:
         if len(system) < size or not system[-1, size - 1]:
             return None  # The recursion does not determine a utility.
         utility = system[:, size]
-        choice = (self.available & (self.reward + self.weights @ utility != utility[:, None])).any(
-            1
-        )
+        differs = self.reward + self.weights @ utility != utility[:, None]
+        choice = (self.available & differs).any(1)
         changeable = choice
         for _ in range(size):
             changeable = changeable | (self.weights != 0).any(1) @ changeable
@@ -201,6 +199,5 @@ def recheck_exactly(report: Report) -> Iterator[Recheck]:
             if residual is None:
                 yield Recheck(name, index, ExactVerdict.HYPOTHESIS_FALSE)
             else:
-                yield Recheck(
-                    name, index, ExactVerdict.COUNTEREXAMPLE if residual else ExactVerdict.ZERO
-                )
+                verdict = ExactVerdict.COUNTEREXAMPLE if residual else ExactVerdict.ZERO
+                yield Recheck(name, index, verdict)

@@ -75,9 +75,8 @@ def _theorem_2(model: MDP, key: PRNGKeyArray, variant: Variant) -> Examined:
     w = case.certificate.weights
     tolerance = w * (error.max() + 2 * MARGIN * case.eta * case.size())
     trusted = case.proved_admissible() & case.well_posed()
-    check = compare(
-        highest(rivals, 0) - best, tolerance, norm(best), trusted, case.certificate.admissible
-    )
+    excess = highest(rivals, 0) - best
+    check = compare(excess, tolerance, norm(best), trusted, case.certificate.admissible)
     return Examined(case, {"theorem-2": check})
 
 
@@ -101,23 +100,19 @@ def _theorem_3(model: MDP, key: PRNGKeyArray, variant: Variant) -> Examined:
     def misfit(alpha: Array, beta: Array) -> tuple[Array, Array]:
         x, y = [alpha * u + beta for u in ahead], [alpha * u + beta for u in (first, second)]
         slope = (y[0] - y[1]) / (x[0] - x[1])
-        shift = case.wrongly(
-            "reward shifts by beta", lambda: beta + 0 * discount, beta * (1 - discount)
-        )
+        shift = beta * (1 - discount)
+        shift = case.wrongly("reward shifts by beta", lambda: beta + 0 * discount, shift)
         scaled = case.wrongly("discount scales with alpha", lambda: alpha * discount, discount)
         errors = slope - scaled, y[0] - slope * x[0] - (alpha * model.reward + shift)
         blur = 4 * (noise + case.eta * (1 + discount) * abs(beta) / alpha) / apart
         return jnp.abs(jnp.stack(errors)), jnp.stack([blur, 2 * blur * (alpha * size + abs(beta))])
 
-    errors, tolerances = map(
-        jnp.concatenate,
-        zip(misfit(jnp.ones_like(beta), 0 * beta), misfit(jnp.exp(log_alpha), beta), strict=True),
-    )
+    both = misfit(jnp.ones_like(beta), 0 * beta), misfit(jnp.exp(log_alpha), beta)
+    errors, tolerances = map(jnp.concatenate, zip(*both, strict=True))
     by_step = jnp.broadcast_to(model.discount.reshape(*discount.shape, -1), model.transition.shape)
     reached = model.transition > 0
-    one_discount = by_step.max(-1, where=reached, initial=0) == by_step.min(
-        -1, where=reached, initial=jnp.inf
-    )
+    least = by_step.min(-1, where=reached, initial=jnp.inf)
+    one_discount = by_step.max(-1, where=reached, initial=0) == least
     identified = model.available & one_discount & (tolerances[2] < RESOLUTION * discount)
     trusted = case.proved_admissible() & case.well_posed()
     admissible = case.certificate.admissible
@@ -167,9 +162,8 @@ def _section_4_9(model: MDP, key: PRNGKeyArray, variant: Variant) -> Examined:
     case = case_of(unchecked(model, discount=discount), key, variant)
     gap, (utility, error) = value_gap(case.solvable(), case.prospect.policy, gamma), _by_time(case)
 
-    below = case.wrongly(
-        "pessimistic whatever the discount", lambda: jnp.array(True), (discount <= gamma).all()
-    )
+    below = (discount <= gamma).all()
+    below = case.wrongly("pessimistic whatever the discount", lambda: jnp.array(True), below)
     regret = case.wrongly("regret's sign flipped", lambda: -gap.regret, gap.regret)
     excess = jnp.maximum(-regret, jnp.where(below, gap.value - utility, 0))
     tolerance = error + 4 * MARGIN * case.eta * case.size() * case.horizon / (1 - gamma) ** 2

@@ -60,14 +60,11 @@ def _theorems_6_and_7(case: Case, visits: Float[Array, "S S"]) -> tuple[Check, C
     # Theorem 7: the left side is the series on the raw model; both right sides are algebra.
     r = mix(policy, model.reward)
     utility = expect(case.series, r)
+    first, matrix = gap.predicted_utility, case.matrix
     first = case.wrongly(
-        "no factor (I - gamma P)",
-        lambda: best - expect(visits, gap.regret),
-        gap.predicted_utility,
+        "no factor (I - gamma P)", lambda: best - expect(visits, gap.regret), first
     )
-    matrix = case.wrongly(
-        "diagonal discount for a stochastic policy", case.mixed_apart, case.matrix
-    )
+    matrix = case.wrongly("diagonal discount for a stochastic policy", case.mixed_apart, matrix)
     excess = matrix - gamma * mix(policy, model.transition)
     correction = expect(visits, expect(excess, gap.regret))
     correction = case.wrongly("sign flipped", lambda: -correction, correction)

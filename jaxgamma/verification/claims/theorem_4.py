@@ -59,9 +59,8 @@ def examine_theorem_4(case: Case, visits: Float[Array, "S S"]) -> Theorem4:
 
     amended = case.wrongly("span as printed", lambda: printed, amended)
     amended = case.wrongly("no span", lambda: continuity, amended)
-    amended = case.wrongly(
-        "no horizon continuity", lambda: Hypothesis(everywhere[0], ~everywhere[0]), amended
-    )
+    unconditional = Hypothesis(everywhere[0], ~everywhere[0])
+    amended = case.wrongly("no horizon continuity", lambda: unconditional, amended)
     # In an undiscounted closed class I − M is singular, and Theorem 3 determines no utility.
     determined = Hypothesis(~closed.any(), closed.any())
     return Theorem4(
@@ -163,21 +162,18 @@ def _span(case: Case, utilities: _Deviations, changeable: Bool[Array, " S"]) -> 
 
 def _spoiled(case: Case, visits: Float[Array, "S S"]) -> Float[Array, "S S"]:
     inverse = case.wrongly("transposed", lambda: visits.T, visits)
-    return case.wrongly(
-        "discount and transition mixed apart",
-        lambda: (
-            jnp.eye(len(inverse), dtype=inverse.dtype)
-            + jnp.matmul(case.mixed_apart(), inverse, precision="highest")
-        ),
-        inverse,
-    )
+
+    def mixed_apart() -> Array:
+        identity = jnp.eye(len(inverse), dtype=inverse.dtype)
+        return identity + jnp.matmul(case.mixed_apart(), inverse, precision="highest")
+
+    return case.wrongly("discount and transition mixed apart", mixed_apart, inverse)
 
 
 def _error(case: Case, inverse: Float[Array, "S S"]) -> Float[Array, " S"]:
     error = jnp.abs(inverse - case.series).sum(1)
-    return case.wrongly(
-        "every discount below 1", lambda: jnp.where(case.matrix.sum(1) < 1, error, jnp.inf), error
-    )
+    below = case.matrix.sum(1) < 1
+    return case.wrongly("every discount below 1", lambda: jnp.where(below, error, jnp.inf), error)
 
 
 def _conclusion(case: Case, error: Float[Array, " S"], hypotheses: Hypothesis) -> Check:

@@ -111,10 +111,8 @@ class Audit:
             return printable(f"Axiom {self.witness.axiom} fails. {self.witness.explanation}")
         assert self.mdp is not None
         assert self.identified is not None
-        marks = [
-            "identified",
-            *np.where(self.identified, "yes", "no")[np.asarray(self.mdp.available)],
-        ]
+        marks = np.where(self.identified, "yes", "no")[np.asarray(self.mdp.available)]
+        marks = np.append("identified", marks)
         rows = [(*row, mark) for row, mark in zip(model_rows(self.mdp), marks, strict=True)]
         return f"Axioms 5 to 7 held on every sampled prospect.\n{text_table(rows, left=3)}"
 
@@ -187,13 +185,9 @@ class _Auditor:
         self.plans = [random_plan(rng, self.available, i) for i in range(count)]
         self.scores = np.stack([self.score(plan) for plan in self.plans])
         # For each plan, state and action: the utility of acting first, and of what follows.
-        self.before = np.stack(
-            [
-                np.stack([self.score(plan.after(self.doing(a))) for plan in self.plans])
-                for a in range(environment.n_actions)
-            ],
-            axis=-1,
-        )
+        firsts = map(self.doing, range(environment.n_actions))
+        scores = [[self.score(plan.after(first)) for plan in self.plans] for first in firsts]
+        self.before = np.stack([np.stack(x) for x in scores], axis=-1)
         self.after = np.einsum("sat,nt->nsa", self.transition, self.scores)
         self.share = tolerance or self.eps**0.6
         self.blur = self.share * max(abs(self.before).max(), abs(self.scores).max())
@@ -228,9 +222,8 @@ class _Auditor:
                 scores = self.scores[i, state], self.score(twin)[state]
                 if abs(scores[0] - scores[1]) > self.blur:
                     text = "two plans behave alike, but score {:.10g} and {:.10g}.".format(*scores)
-                    return Witness(
-                        5, state, (plan, twin), f"From state {self.states[state]}, {text}"
-                    )
+                    explanation = f"From state {self.states[state]}, {text}"
+                    return Witness(5, state, (plan, twin), explanation)
         return None
 
     def consistency(self) -> Witness | None:
@@ -280,11 +273,8 @@ class _Auditor:
         size = (abs(self.scores) @ self.transition[s, a]).max()
         strength = np.where(later <= 0, now, 0)
         flat = later.max() <= _APART * max(self.share * size, self.eps * abs(self.scores).max())
-        return (
-            self._strongest(s, a, strength)
-            if flat and strength.max() > _APART**2 * self.blur
-            else None
-        )
+        is_violated = flat and strength.max() > _APART**2 * self.blur
+        return self._strongest(s, a, strength) if is_violated else None
 
     def _strongest(self, s: int, a: int, strength: np.ndarray) -> _Comparison:
         i, j = map(int, np.unravel_index(strength.argmax(), strength.shape))
@@ -307,16 +297,13 @@ class _Auditor:
         if abs(chances[0, i] - chances[1, i]) <= 4 * self.blur * (1 / rise + 1 / run):
             return None
         chance = float(np.clip(chances[:, i], 0, 1).mean())
-        return (
-            [i, high, low],
-            (1, -chance, chance - 1),
-            (
-                f"the first plan scores {before[i]:.10g}, and a lottery of {chance:.10g} on the "
-                f"second and the rest on the third scores {before[low] + chance * rise:.10g}. "
-                f"After it, they are expected to score {after[i]:.10g} and "
-                f"{after[low] + chance * run:.10g}."
-            ),
+        text = (
+            f"the first plan scores {before[i]:.10g}, and a lottery of {chance:.10g} on the "
+            f"second and the rest on the third scores {before[low] + chance * rise:.10g}. "
+            f"After it, they are expected to score {after[i]:.10g} and "
+            f"{after[low] + chance * run:.10g}."
         )
+        return [i, high, low], (1, -chance, chance - 1), text
 
     def mixing(self) -> Witness | None:
         """Axiom 5 again: a random first action is the same process as a lottery over actions."""
@@ -340,9 +327,8 @@ class _Auditor:
         discount = np.where(self.identified, np.maximum(slope, 0), _FREE_DISCOUNT)
         reward = self.before.mean(0) - discount * self.after.mean(0)
         dtype = self.environment.reward.dtype
-        return self.environment.replace(
-            reward=reward.astype(dtype), discount=discount.astype(dtype)
-        )
+        reward, discount = reward.astype(dtype), discount.astype(dtype)
+        return self.environment.replace(reward=reward, discount=discount)
 
     def continuity(self, mdp: MDP) -> Witness | None:
         """Axiom 7: by Theorem 3, what a change after n steps is worth now is Mⁿ times its worth."""

@@ -15,9 +15,8 @@ _ENOUGH = 0.02  # A climb ends this share beyond the tolerance, before its numbe
 
 def choose_starts(margin: Margin, among: np.ndarray) -> np.ndarray:
     """The closest calls of each kind, and samples of every family for variety."""
-    closest = [
-        np.resize(among[np.argsort(-x[among])], WIDTH // 4) for x in (margin.excess, margin.ratio)
-    ]
+    ranked = (among[np.argsort(-x[among])] for x in (margin.excess, margin.ratio))
+    closest = [np.resize(x, WIDTH // 4) for x in ranked]
     spread = among[np.linspace(0, len(among) - 1, WIDTH // 2).astype(int)]
     return np.concatenate([closest[0], spread, closest[1]])
 

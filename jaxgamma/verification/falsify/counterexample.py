@@ -89,9 +89,8 @@ class Counterexample(_Found):
         if not all(map(_is_model, models)) or len(shapes) != 1:
             raise InputError("Only a model, or several of one shape, can be saved as a model file.")
         with jax.enable_x64(True):
-            model = (
-                models[0] if len(models) == 1 else jax.tree.map(lambda *x: jnp.stack(x), *models)
-            )
+            model = models[0]
+            model = jax.tree.map(lambda *x: jnp.stack(x), *models) if len(models) > 1 else model
             if Path(path).suffix.lower() != ".npz":
                 save(path, model)
                 return self._save_inputs(Path(path).with_suffix(".inputs.json"))
@@ -110,9 +109,8 @@ class Counterexample(_Found):
         failing = applies.astype(bool) & (tolerance != np.inf) & ~(error <= tolerance)
         with np.errstate(invalid="ignore"):
             worst = np.argmax(np.where(failing, error - tolerance, -np.inf))
-        lines = [
-            f"Counterexample: error {error[worst]:g} against a tolerance of {tolerance[worst]:g}"
-        ]
+        numbers = f"error {error[worst]:g} against a tolerance of {tolerance[worst]:g}"
+        lines = [f"Counterexample: {numbers}"]
         for path, part in jax.tree.leaves_with_path(self.model, _is_model):
             if path:
                 lines.append(printable(f"model{jax.tree_util.keystr(path)}:"))

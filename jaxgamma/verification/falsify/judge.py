@@ -54,9 +54,8 @@ def coordinates(trial: Trial) -> list[Any]:
 
 def moved_to(trial: Trial, new: list[Any]) -> Trial:
     rest = iter(new)
-    point, inputs = jax.tree.map(
-        lambda x: next(rest) if is_real(x) else x, (trial.point, trial.inputs)
-    )
+    old = trial.point, trial.inputs
+    point, inputs = jax.tree.map(lambda x: next(rest) if is_real(x) else x, old)
     return trial._replace(point=point, inputs=inputs)
 
 
@@ -66,12 +65,9 @@ def _margin(claim: Claim, trial: Trial) -> tuple[Margin, Any]:
     error, tolerance, applies = map(jnp.ravel, entries("The claim", check))
     compared = applies & (tolerance != jnp.inf)
     error, tolerance = jnp.where(compared, error, 0), jnp.where(compared, tolerance, 0)
-    ratio = jnp.where(
-        tolerance > 0, error / jnp.where(tolerance > 0, tolerance, 1), error - tolerance
-    )
-    excess, ratio = (
-        highest(x, where=compared, initial=-jnp.inf) for x in (error - tolerance, ratio)
-    )
+    excess = error - tolerance
+    ratio = jnp.where(tolerance > 0, error / jnp.where(tolerance > 0, tolerance, 1), excess)
+    excess, ratio = (highest(x, where=compared, initial=-jnp.inf) for x in (excess, ratio))
     scale = jnp.abs(tolerance).max(initial=0)
     return Margin(~(error <= tolerance).all(), excess, ratio, scale), model
 
@@ -92,9 +88,8 @@ def judging(claim: Claim, with_slope: bool) -> Callable[[Trial, Array, Array], J
             at = coordinates(trial)
             value, pull, found = jax.vjp(height, at, has_aux=True)
             flat = [jnp.zeros_like(x) for x in at]
-            return Judged(
-                *found, lax.cond(slope_wanted, lambda: pull(jnp.ones_like(value))[0], lambda: flat)
-            )
+            slope = lax.cond(slope_wanted, lambda: pull(jnp.ones_like(value))[0], lambda: flat)
+            return Judged(*found, slope)
 
         # One model at a time needs the fewest kernels, and compiling is most of a search.
         each = lax.map if planned_platform() == "cpu" else for_each
@@ -111,10 +106,8 @@ class Judge:
 
     def __call__(self, trials: Trial) -> Margin:
         count, unmarked = len(trials.key_data), np.zeros(WIDTH, bool)
-        parts = [
-            self._program(pick(trials, np.arange(i, i + WIDTH) % count), unmarked, np.False_).margin
-            for i in range(0, count, WIDTH)
-        ]
+        groups = (pick(trials, np.arange(i, i + WIDTH) % count) for i in range(0, count, WIDTH))
+        parts = [self._program(group, unmarked, np.False_).margin for group in groups]
         return jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts)
 
     def with_slope(self, trials: Trial, by_ratio: np.ndarray) -> Judged:
@@ -146,9 +139,8 @@ def _nudged(trials: Trial, nudges: np.ndarray) -> Trial:
     def nudge(x: Any) -> Any:
         if not isinstance(x, MDP):
             return times(x)
-        return unchecked(
-            x, reward=times(np.asarray(x.reward)), discount=times(np.asarray(x.discount), -1)
-        )
+        reward, discount = times(np.asarray(x.reward)), times(np.asarray(x.discount), -1)
+        return unchecked(x, reward=reward, discount=discount)
 
     model, inputs = jax.tree.map(nudge, trials[:2], is_leaf=lambda x: isinstance(x, MDP))
     return trials._replace(model=model, inputs=inputs, at_point=np.zeros_like(trials.at_point))

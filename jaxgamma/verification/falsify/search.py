@@ -91,10 +91,8 @@ def falsify(
     states = require_count("max_states", max_states)
     actions = require_count("max_actions", max_actions)
     draw = functools.partial(draw_trials, models=models, inputs=inputs, seed=require_seed(seed))
-    require_memory(
-        f"Samples of {states} states and {actions} actions",
-        200 * SAMPLES * states**2 * actions,
-    )
+    needed = 200 * SAMPLES * states**2 * actions
+    require_memory(f"Samples of {states} states and {actions} actions", needed)
     sizes = list(itertools.product(range(1, states + 1), range(1, actions + 1)))
     search = _Search(claim, trust_hard=models == "hard")
     with jax.enable_x64(True), contextlib.closing(prepare_each(claim, draw, sizes)) as each:

@@ -43,9 +43,8 @@ def simplify(judge: Judge, trial: Trial) -> Trial:
         before = trial
         for field, place in places:
             if candidates := list(_simpler(trial, field, place)):
-                failing = (
-                    candidates[i] for i in np.flatnonzero(judge(_stack(candidates)).excess > least)
-                )
+                fails = judge(_stack(candidates)).excess > least
+                failing = (candidates[i] for i in np.flatnonzero(fails))
                 firm = (x for x in failing if judge.firm_excess(_stack([x]))[0] > 0)
                 trial = next((x for x in firm if horizon(x) < longest), trial)
         if trial is before:

@@ -41,11 +41,9 @@ class Point(NamedTuple):
     def model(self) -> MDP:
         transition = xp.exp(self.log_transition)  # A climb is too short for this to overflow.
         transition = transition / transition.sum(-1, keepdims=True)
-        discount = planted_discount(
-            _CONTRACTION / (1 + xp.exp(-self.logit_contraction)),
-            xp.exp(xp.clip(self.log_weights, -_LOG_WEIGHT, _LOG_WEIGHT)),
-            transition,
-        )
+        contraction = _CONTRACTION / (1 + xp.exp(-self.logit_contraction))
+        weights = xp.exp(xp.clip(self.log_weights, -_LOG_WEIGHT, _LOG_WEIGHT))
+        discount = planted_discount(contraction, weights, transition)
         return assemble(transition, xp.clip(self.reward, -_REWARD, _REWARD), discount)
 
 
@@ -65,9 +63,8 @@ class Trial(NamedTuple):
         """The model."""
         if self.point is None:
             return self.model
-        return jax.tree.map(
-            lambda x, y: jnp.where(self.at_point, x, y), self.point.model(), self.model
-        )
+        models = self.point.model(), self.model
+        return jax.tree.map(lambda x, y: jnp.where(self.at_point, x, y), *models)
 
     def argument(self) -> Any:
         """What the claim takes beside the model."""

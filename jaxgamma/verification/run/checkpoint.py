@@ -41,9 +41,8 @@ def fingerprints(parts: Sequence[Part], seed: int) -> dict[str, Fingerprint]:
         for row, (name, claim) in enumerate(stream.claims):
             assert isinstance(claim, SuiteClaim)
             ranges, features = plain.properties[row].ranges, plain.properties[row].features
-            steady = ~(abs(ranges["radius"][0] - 1) < _UNSTEADY) | features.get(
-                "closed_class", False
-            )
+            is_near_one = abs(ranges["radius"][0] - 1) < _UNSTEADY
+            steady = ~is_near_one | features.get("closed_class", False)
             figures = [part.start, *np.bincount(plain.verdict[row, steady], minlength=len(Verdict))]
             figures += [np.arcsinh(ranges[x]).mean() for x in ("discount", "reward")]
             entry = found.setdefault(name, {"statement": claim.statement.text, "figures": []})
@@ -134,8 +133,5 @@ def _upgraded(counts: dict[str, Any]) -> dict[str, Any]:
 
 def differences(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
     """How other arguments differ from ours, as text that is empty if they do not."""
-    return "; ".join(
-        f"{name} {theirs.get(name)}, not {value}"
-        for name, value in ours.items()
-        if theirs.get(name) != value
-    )
+    changed = (name for name, value in ours.items() if theirs.get(name) != value)
+    return "; ".join(f"{name} {theirs.get(name)}, not {ours[name]}" for name in changed)

@@ -57,12 +57,9 @@ class Tally:
         counted = cls(counts[0], counts[1], counts[2], counts[3])
         if not above[0]:
             return counted
-        return dataclasses.replace(
-            counted,
-            worst=float(sums["worst"]),
-            worst_index=int(sums["worst_index"]),
-            histogram=tuple(a - b for a, b in itertools.pairwise([*above, 0])),
-        )
+        histogram = tuple(a - b for a, b in itertools.pairwise([*above, 0]))
+        worst, index = float(sums["worst"]), int(sums["worst_index"])
+        return dataclasses.replace(counted, worst=worst, worst_index=index, histogram=histogram)
 
     @property
     def instances(self) -> int:
@@ -74,11 +71,8 @@ class Tally:
         return None if self.violated else rate_bound(self.held)
 
     def __add__(self, other: "Tally") -> "Tally":
-        worse = max(
-            self,
-            other,
-            key=lambda t: (-1, 0) if t.worst is None else (t.worst, -(t.worst_index or 0)),
-        )
+        judged = [x for x in (self, other) if x.worst is not None]
+        worse = max(judged, key=lambda x: (x.worst, -(x.worst_index or 0)), default=self)
         return Tally(
             self.held + other.held,
             self.violated + other.violated,
@@ -107,19 +101,13 @@ class Shortlist:
     def of(
         cls, length: int, index: np.ndarray, verdict: np.ndarray, ratio: np.ndarray, refutable: bool
     ) -> "Shortlist":
-        violated, undecided, skipped = (
-            tuple(index[verdict == v].tolist()) for v in list(Verdict)[1:]
-        )
+        unheld = Verdict.VIOLATED, Verdict.UNDECIDED, Verdict.SKIPPED
+        violated, undecided, skipped = (tuple(index[verdict == v].tolist()) for v in unheld)
         held = verdict == Verdict.HELD
         worst = sorted(zip((-ratio[held]).tolist(), index[held].tolist(), strict=True))
-        return cls(
-            length,
-            () if refutable else violated,
-            tuple(worst[:length]),
-            undecided[:length],
-            skipped[:length],
-            violated[:length] if refutable else (),
-        )
+        bugs, refutations = ((), violated[:length]) if refutable else (violated, ())
+        samples = tuple(worst[:length]), undecided[:length], skipped[:length]
+        return cls(length, bugs, *samples, refutations)
 
     def __add__(self, other: "Shortlist") -> "Shortlist":
         length = max(self.length, other.length)

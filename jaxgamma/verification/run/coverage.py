@@ -40,9 +40,8 @@ def properties_of(model: Any, found: Findings) -> Properties:
         ranges["radius"] = jnp.stack([found.radius] * 2)
     if isinstance(model, MDP) and isinstance(model.transition, jax.Array):
         discount = model.discount.reshape(*model.reward.shape, -1)
-        discount, used = jnp.broadcast_arrays(
-            discount, (model.transition > 0) & model.available[..., None]
-        )
+        can_happen = (model.transition > 0) & model.available[..., None]
+        discount, used = jnp.broadcast_arrays(discount, can_happen)
         low, high = _ends(discount, used, -1)
         ranges["discount"] = jnp.stack([-highest(-low), highest(high)])
         ranges["reward"] = jnp.stack(_ends(model.reward, model.available, None))
@@ -107,18 +106,11 @@ class Coverage:
         return cls(stop, counts, drawn, met, int(sums["first"]) if counts["violated"] else None)
 
     def __add__(self, other: "Coverage") -> "Coverage":
-        counts = {
-            name: self.counts.get(name, 0) + other.counts.get(name, 0)
-            for name in {**self.counts, **other.counts}
-        }
+        names = {**self.counts, **other.counts}
+        counts = {name: self.counts.get(name, 0) + other.counts.get(name, 0) for name in names}
         firsts = [x.first_violation for x in (self, other) if x.first_violation is not None]
-        return Coverage(
-            max(self.stop, other.stop),
-            counts,
-            widest(self.drawn, other.drawn),
-            widest(self.met, other.met),
-            min(firsts, default=None),
-        )
+        drawn, met = widest(self.drawn, other.drawn), widest(self.met, other.met)
+        return Coverage(max(self.stop, other.stop), counts, drawn, met, min(firsts, default=None))
 
     @property
     def instances(self) -> int:
@@ -130,10 +122,8 @@ def _ends_of(ranges: dict[str, Array], counted: Array) -> dict[str, tuple[Array,
     found = {}
     for name, x in ranges.items():
         known = counted & xp.isfinite(x[:, 0]) & xp.isfinite(x[:, 1])
-        found[name] = (
-            xp.where(known, x[:, 0], xp.inf).min(),
-            xp.where(known, x[:, 1], -xp.inf).max(),
-        )
+        low, high = xp.where(known, x[:, 0], xp.inf), xp.where(known, x[:, 1], -xp.inf)
+        found[name] = low.min(), high.max()
     return found
 
 

@@ -127,8 +127,7 @@ def plan(claims: dict[str, Claim], jobs: Sequence[Job], record: Record = False) 
         streams[0].check_memory()
         streams = tuple(stream.frozen() for stream in streams)
         label = job.label or "{} states, {} actions".format(*size)
-        parts.append(
-            Part(label + (", hard" if job.models == "hard" else ""), streams, start, instances)
-        )
+        suffix = ", hard" if job.models == "hard" else ""
+        parts.append(Part(label + suffix, streams, start, instances))
         start += instances
     return tuple(parts)

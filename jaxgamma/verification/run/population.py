@@ -176,11 +176,9 @@ _BASES = *(FAMILIES.index(_FURTHER.get(name, name)) for name in _EVERY), *HARD_B
 
 def _draws(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array) -> Draws:
     keys = jax.random.split(key, 3)
-    return Draws(
-        *draw(keys[0], n_states, n_actions, jnp.array(_BASES)[family], float),
-        uniform(keys[1], (3,), float),
-        normal(keys[2], (n_states, n_actions + 1), float),
-    )
+    drawn = draw(keys[0], n_states, n_actions, jnp.array(_BASES)[family], float)
+    noise = normal(keys[2], (n_states, n_actions + 1), float)
+    return Draws(*drawn, uniform(keys[1], (3,), float), noise)
 
 
 def _hard(key: PRNGKeyArray, n_states: int, n_actions: int, family: Array, plan: Plan) -> MDP:
@@ -196,9 +194,8 @@ def _default_or_hard(
         return mark_varying(assemble(*parts._replace(discount=by_next_state)), drawn)
 
     drawn = _draws(key, n_states, n_actions, family)
-    return lax.cond(
-        family < len(_EVERY), functools.partial(_either_side, plan), hard, drawn, family
-    )
+    either_side = functools.partial(_either_side, plan)
+    return lax.cond(family < len(_EVERY), either_side, hard, drawn, family)
 
 
 def _either_side(plan: Plan, drawn: Draws, family: Array) -> MDP:
@@ -215,9 +212,8 @@ def _either_side(plan: Plan, drawn: Draws, family: Array) -> MDP:
     blind = (0.3 + 0.9 * level) * noise[:, 1:]
     blind = jnp.where(of("ties"), blind[:, jnp.arange(n_actions) // 2], blind)
     near_one = 1 + jnp.sign(side - 0.5) * 10 ** -(1 + 15 * depth)
-    radius = jnp.select(
-        [of("scaled"), of("edge")], [0.5 + 0.8 * level, near_one], 0.5 + 0.49 * level
-    )
+    usual = 0.5 + 0.49 * level
+    radius = jnp.select([of("scaled"), of("edge")], [0.5 + 0.8 * level, near_one], usual)
     weights = jnp.exp(jnp.where(of("scaled"), 6, 1) * log_weights)
     planted = planted_discount(radius, weights, transition)
     discount = jnp.where(of("scaled") | of("edge") | of("absorbing"), planted, blind)
@@ -227,9 +223,8 @@ def _either_side(plan: Plan, drawn: Draws, family: Array) -> MDP:
     # every action may end the task, so that every policy does.
     available = ~of("episodic") | (contraction < 0.85) | (jnp.arange(n_actions) == 0)[None]
     terminal = of("episodic") & first
-    ending = jnp.where(terminal, 1, jnp.where(of("episodic") & (side < 0.5), 0.3 * depth, 0))[
-        ..., None
-    ]
+    chance = jnp.where(of("episodic") & (side < 0.5), 0.3 * depth, 0)
+    ending = jnp.where(terminal, 1, chance)[..., None]
     transition = plan.materialize(
         lambda t, ending, keep: ((1 - ending) * t + ending * first.T[None]) * keep[..., None],
         *(transition, ending, available),

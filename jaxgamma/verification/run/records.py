@@ -36,9 +36,8 @@ def _columns(part: Part, stream: Stream, chunk: Chunk) -> Columns:
         chunk.recorded["tolerance"].T.ravel(),
         np.repeat(families[index % len(families)], n_claims),
     )
-    return dict(zip(COLUMNS, standard, strict=True)) | {
-        name: np.repeat(x, n_claims) for name, x in own.items()
-    }
+    repeated = {name: np.repeat(x, n_claims) for name, x in own.items()}
+    return dict(zip(COLUMNS, standard, strict=True)) | repeated
 
 
 class Records(ABC):

@@ -153,9 +153,8 @@ class Report(Mapping[str, Tally]):
     def _sampled_radii(self) -> np.ndarray:
         """A user's claim names no policy, so its ρ is the largest, which costs more than most."""
         streams = [(part.streams[-1], part.instances) for part in self._parts]
-        radii = np.concatenate(
-            [largest_radii(x, self.seed, 0, min(count, sample_size(x))) for x, count in streams]
-        )
+        each = [largest_radii(x, self.seed, 0, min(count, sample_size(x))) for x, count in streams]
+        radii = np.concatenate(each)
         return radii[~np.isnan(radii)]
 
     def _scope(self, name: str) -> dict[str, Any]:
@@ -236,9 +235,8 @@ class Report(Mapping[str, Tally]):
         by_size = sorted(self._parts, key=lambda p: (p.streams[0].n_states, p.streams[0].n_actions))
         for name, statement in self._statements.items():
             if statement.expected_to_fail and self[name].violated:
-                firsts = (
-                    self._counts.coverage[name][str(p.start)].first_violation for p in by_size
-                )
+                coverage = self._counts.coverage[name]
+                firsts = (coverage[str(p.start)].first_violation for p in by_size)
                 yield name, next(i for i in firsts if i is not None), statement.refutation
 
     def _notes(self) -> list[str]:
@@ -283,17 +281,13 @@ def calls_checked(routes: Mapping[str, bool]) -> str:
 def verdict_rows(claims: Mapping[str, Mapping[str, Any]]) -> list[tuple[str, ...]]:
     """From the fields of each claim's tally."""
     verdicts = [v.name.lower() for v in Verdict]
-    return [("claim", *verdicts, "worst error/tolerance", "rate below")] + [
-        (
-            name,
-            *(f"{c[v]:,}" for v in verdicts),
-            "-" if c["worst"] is None else f"{float(c['worst']):.2g}",
-            "-"
-            if c["violated"] or not c["held"]
-            else f"{round_up(rate_bound(c['held']) or 0):.2g}",
-        )
-        for name, c in claims.items()
-    ]
+    rows: list[tuple[str, ...]] = [("claim", *verdicts, "worst error/tolerance", "rate below")]
+    for name, c in claims.items():
+        worst = "-" if c["worst"] is None else f"{float(c['worst']):.2g}"
+        is_bounded = c["held"] and not c["violated"]
+        rate = f"{round_up(rate_bound(c['held']) or 0):.2g}" if is_bounded else "-"
+        rows.append((name, *(f"{c[v]:,}" for v in verdicts), worst, rate))
+    return rows
 
 
 def describe_devices() -> str:

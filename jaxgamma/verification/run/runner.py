@@ -13,14 +13,7 @@ from jaxgamma.errors import InputError
 from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.compiling import bounded_jit
 from jaxgamma.runtime.placement import to_host
-from jaxgamma.verification.claims.check import (
-    Inputs,
-    Statement,
-    SuiteClaim,
-    Verdict,
-    WithInputs,
-    statement_of,
-)
+from jaxgamma.verification.claims import check
 from jaxgamma.verification.claims.paper import default_claims
 from jaxgamma.verification.claims.public_calls import check_public_calls
 from jaxgamma.verification.run.counts import Counts, Shortlist, Tally, stratum
@@ -52,7 +45,7 @@ def verify(
     n_actions: int,
     seed: int = 0,
     models: Sampler | str | None = None,
-    inputs: Inputs | None = None,
+    inputs: check.Inputs | None = None,
     record: Record = False,
 ) -> Report:
     """Check claims on random models, and count the verdicts.
@@ -102,7 +95,7 @@ def run(
     jobs: Sequence[Job],
     seed: int,
     *,
-    inputs: Inputs | None = None,
+    inputs: check.Inputs | None = None,
     records: Records | None = None,
     shortlist: int | None = None,
     processes: ProcessGroup | None = None,
@@ -116,7 +109,7 @@ def run(
     """
     named, seed = default_claims if claims is None else by_name(claims), require_seed(seed)
     record: Any = records.record if records else False
-    record = WithInputs(record, inputs) if callable(record) and inputs else record
+    record = check.WithInputs(record, inputs) if callable(record) and inputs else record
     with jax.set_mesh(None):  # A run has its own.
         parts = plan(with_inputs(named, inputs), jobs, record)
     if records:
@@ -128,7 +121,7 @@ def run(
             lambda: check_public_calls(seed, device) if of_the_paper else {}
         )
         parts = _compiled(parts)
-    statements = {name: statement_of(claim) for name, claim in named.items()}
+    statements = {name: check.statement_of(claim) for name, claim in named.items()}
     counts = resume(parts)
     counter = _Counter(seed, statements, shortlist, counts, processes or ProcessGroup(), records)
     with jax.enable_x64(True), jax.set_mesh(None):
@@ -148,7 +141,7 @@ def run(
 @dataclasses.dataclass(frozen=True)
 class _Counter:
     seed: int
-    statements: dict[str, Statement]
+    statements: dict[str, check.Statement]
     shortlist: int | None
     resumed: Counts
     """What it holds is not counted again."""
@@ -184,9 +177,8 @@ class _Counter:
         extensions = tuple(tuple(self.statements[name].extensions) for name in names)
         limits = np.array([first, end, self.resumed.examined]), np.array(seen)
         if stream.platform == "gpu":
-            sums = jax.device_get(
-                _sums_on_device(stream.static(), extensions, results[:3], *limits)
-            )
+            on_device = _sums_on_device(stream.static(), extensions, results[:3], *limits)
+            sums = jax.device_get(on_device)
         else:
             with host():
                 sums = _sums(stream, extensions, to_host(results[:3]), *limits)
@@ -232,9 +224,8 @@ def _sums(stream: Stream, extensions: Any, results: Any, limits: Any, seen: Any)
         coverage = Coverage.sums(index, uncovered, verdict, properties, extensions[i])
         by_claim.append((Tally.sums(index, untallied, verdict, ratio), coverage))
     is_new, features = (index >= examined) & (index < end), each[0].features
-    shares = {
-        name: xp.count_nonzero(features[name] & is_new) for name in SHARES if name in features
-    }
+    present = [name for name in SHARES if name in features]
+    shares = {name: xp.count_nonzero(features[name] & is_new) for name in present}
     return xp.count_nonzero(is_new), shares, by_claim
 
 
@@ -247,12 +238,8 @@ def _compiled(parts: tuple[Part, ...]) -> tuple[Part, ...]:
         # A traceback into the user's claim is clearer from this thread.
         ready = (pool.map if len(streams) > 1 else map)(Stream.compiled, streams)
         widths = {stream: done.width for stream, done in zip(streams, ready, strict=True)}
-    return tuple(
-        dataclasses.replace(
-            part, streams=tuple(dataclasses.replace(x, width=widths[x]) for x in part.streams)
-        )
-        for part in parts
-    )
+    each = (tuple(dataclasses.replace(x, width=widths[x]) for x in part.streams) for part in parts)
+    return tuple(dataclasses.replace(part, streams=x) for part, x in zip(parts, each, strict=True))
 
 
 _SAMPLE = 4096  # The most instances on which one wrong variant is tried.
@@ -268,23 +255,19 @@ def try_wrong_variants(parts: Sequence[Part], seed: int) -> dict[str, bool]:
     # The hard population compares equal, as it shares the program. But its models all converge.
     if own.population == EITHER_SIDE:
         own = dataclasses.replace(own, population=EITHER_SIDE)
-    claims = tuple(item for item in own.claims if isinstance(item[1], SuiteClaim))
+    claims = tuple(item for item in own.claims if isinstance(item[1], check.SuiteClaim))
     small = Stream(claims, EITHER_SIDE, *_SIZE, is_short=True).with_tiles()
 
     def catches(stream: Stream, row: int, variant: int, sample: int) -> bool:
-        chunks = (
-            next(stream.chunks(seed, i, i + stream.share, variant))
-            for i in range(0, sample, stream.share)
-        )
-        return any((chunk.verdict[row] == Verdict.VIOLATED).any() for chunk in chunks)
+        starts = range(0, sample, stream.share)
+        chunks = (next(stream.chunks(seed, i, i + stream.share, variant)) for i in starts)
+        return any((chunk.verdict[row] == check.Verdict.VIOLATED).any() for chunk in chunks)
 
     caught = {}
     for row, (name, claim) in enumerate(claims):
-        assert isinstance(claim, SuiteClaim)
+        assert isinstance(claim, check.SuiteClaim)
         for number, (about, way) in enumerate(claim.suite.variants, 1):
             if about == claim.name:
-                cheap = own.width > 1
-                caught[f"{name}: {way}"] = (
-                    cheap and catches(own, row, number, own.share)
-                ) or catches(small, row, number, _SAMPLE)
+                at_once = own.width > 1 and catches(own, row, number, own.share)
+                caught[f"{name}: {way}"] = at_once or catches(small, row, number, _SAMPLE)
     return caught

@@ -118,15 +118,13 @@ class Stream:
 
     def check_memory(self) -> None:
         needed = 8 * _COPIES * self.n_states**2 * (self.n_actions + 2)
-        require_memory(
-            f"{self.n_states} states and {self.n_actions} actions", needed, on_each_device=True
-        )
+        size = f"{self.n_states} states and {self.n_actions} actions"
+        require_memory(size, needed, on_each_device=True)
 
     def frozen(self) -> "Stream":
         """With the user's functions as they are now, so that no earlier program is reused."""
-        if all(isinstance(claim, SuiteClaim) for _, claim in self.claims) and not callable(
-            self.record
-        ):
+        are_ours = all(isinstance(claim, SuiteClaim) for _, claim in self.claims)
+        if are_ours and not callable(self.record):
             return self
         example = jax.eval_shape(lambda: self.instance(0, 0))
         claims = tuple(
@@ -139,11 +137,8 @@ class Stream:
     def instance(self, seed: int, index: Any) -> tuple[Any, PRNGKeyArray]:
         """The model and the key that the claims saw. An array of indices gives a batch."""
         family = index % len(self.population.families)
-        numbers = (
-            cast(index, np.int64),
-            cast(family, np.int32),
-            cast(self.population.number, np.int32),
-        )
+        number = cast(self.population.number, np.int32)
+        numbers = cast(index, np.int64), cast(family, np.int32), number
         bare = Stream((), self.population, self.n_states, self.n_actions, platform="any")
         return _draw_once(bare, self.given, key_from_seed(seed), *numbers)
 
@@ -195,12 +190,8 @@ class Stream:
 
     def places(self, count: int) -> Array:
         """For each row of a launch's results, the place of its instance in the chunk."""
-        return (
-            xp.arange(count)
-            .reshape(-1, self.width, len(self.population.families))
-            .swapaxes(1, 2)
-            .ravel()
-        )
+        places = xp.arange(count).reshape(-1, self.width, len(self.population.families))
+        return places.swapaxes(1, 2).ravel()
 
     def by_claim(self, by_suite: Sequence[Properties]) -> tuple[Properties, ...]:
         return tuple(by_suite[_suites(self).index(_suite_of(claim))] for _, claim in self.claims)
@@ -250,13 +241,8 @@ def _draw(
     if stream.population.sample is None:
         return given[index % len(given)], for_claims
     family = family + number * len(stream.population.families)
-    model = stream.population.sample(
-        for_model,
-        stream.n_states,
-        stream.n_actions,
-        family,
-        PLAIN if stream.platform == "any" else stream.plan,
-    )
+    plan = PLAIN if stream.platform == "any" else stream.plan
+    model = stream.population.sample(for_model, stream.n_states, stream.n_actions, family, plan)
     return model, for_claims
 
 
@@ -290,9 +276,8 @@ def examine_share(stream: Stream) -> Callable[..., Any]:
             else claim(model, key)
             for name, claim in stream.claims
         }
-        verdicts, ratios = map(
-            jnp.stack, zip(*itertools.starmap(judge, checks.items()), strict=True)
-        )
+        judged = itertools.starmap(judge, checks.items())
+        verdicts, ratios = map(jnp.stack, zip(*judged, strict=True))
         recorded = dict(stream.record(model, key)) if callable(stream.record) else {}
         if stream.record:
             worst = jnp.array(list(itertools.starmap(worst_entry, checks.items())))
