@@ -15,7 +15,7 @@ from jaxgamma.fitting.objective import raveled
 from jaxgamma.runtime.backend import xp
 
 
-class _State(NamedTuple):
+class _Curvature(NamedTuple):
     inverse_hessian: Float[Array, "N N"]
     position: Float[Array, " N"]
     gradient: Float[Array, " N"]
@@ -23,11 +23,11 @@ class _State(NamedTuple):
     """Whether any curvature has been seen."""
 
 
-def _init(x: Any) -> _State:
-    return _State(xp.eye(len(x), dtype=x.dtype), x, xp.zeros_like(x), xp.bool(False))
+def _bfgs_init(x: Any) -> _Curvature:
+    return _Curvature(xp.eye(len(x), dtype=x.dtype), x, xp.zeros_like(x), xp.bool(False))
 
 
-def _update(g: Any, state: _State, x: Any = None) -> tuple[Any, _State]:
+def _bfgs_update(g: Any, state: _Curvature, x: Any = None) -> tuple[Any, _Curvature]:
     s, y = x - state.position, g - state.gradient
     with jax.default_matmul_precision("highest"):
         curvature = s @ y
@@ -44,10 +44,10 @@ def _update(g: Any, state: _State, x: Any = None) -> tuple[Any, _State]:
         step = -inverse_hessian @ g
     # A long step can land where a sigmoid is flat, and never come back.
     step = step / xp.maximum(1, (xp.abs(step) / xp.maximum(1, xp.abs(x))).max())
-    return step, _State(inverse_hessian, x, g, state.scaled | convex)
+    return step, _Curvature(inverse_hessian, x, g, state.scaled | convex)
 
 
-BFGS = optax.GradientTransformation(_init, _update)
+BFGS = optax.GradientTransformation(_bfgs_init, _bfgs_update)
 """The default for small fits. It takes one vector, and leaves the line search to its caller.
 
 Optax's L-BFGS recovers as many models, but takes 3.6 times as many steps and 17 times as long.

@@ -78,8 +78,8 @@ def without_labels(
     check_names("actions", actions, by_action.count)
 
     stops = known_value(declared_states(by_state, terminal))
-    stops = np.zeros(by_state.count, bool) if stops is None else stops
-    stopped = np.flatnonzero(np.reshape(stops, (-1, by_state.count)).all(0))
+    by_instance = None if stops is None else np.reshape(stops, (-1, by_state.count))
+    stopped = () if by_instance is None else np.flatnonzero(by_instance.all(0))
 
     def axis(kind: str, name: str) -> Axis:
         """Every argument may leave out the terminal states, and what the transition leaves out."""

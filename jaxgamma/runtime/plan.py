@@ -75,7 +75,7 @@ class Solver(enum.Enum):
     ROWS = enum.auto()
     """A few models are eliminated at once, along their rows. This gains 1.4 to 3 times."""
     SWEEPS = enum.auto()
-    """The series of one model is summed, and LAPACK takes it if it mixes slowly. This gains 1.4."""
+    """The series of one model is summed, and LAPACK takes it if it mixes slowly. This gains 1.3."""
     SHARED = enum.auto()
     """Sweeps of a tile that has one T, so that each is one matrix product. This gains 3 times."""
 

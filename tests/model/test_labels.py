@@ -181,3 +181,8 @@ def test_a_polars_frame_goes_by_its_labels():
         pl.DataFrame({"state": ["high", "low", "middle"], "action": ["down", "stay", "down"]}),
     ):
         assert_allclose(jg.evaluate(cliff, policy), [100, 80, 70])
+
+
+def test_an_empty_frame_is_refused_as_bad_input():
+    with pytest.raises(jg.InputError, match="none of them empty"):
+        jg.markov_chain(pd.DataFrame())
