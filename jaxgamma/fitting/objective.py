@@ -161,10 +161,9 @@ class _Unravel:
 
     def __call__(self, x: Array) -> Any:
         ends = np.cumsum([leaf.size for leaf in self.leaves])
-        return self.tree.unflatten(
-            x[end - leaf.size : end].reshape(leaf.shape).astype(leaf.dtype)
-            for leaf, end in zip(self.leaves, ends, strict=True)
-        )
+        pieces = zip(self.leaves, ends, strict=True)
+        parts = (x[end - y.size : end].reshape(y.shape).astype(y.dtype) for y, end in pieces)
+        return self.tree.unflatten(parts)
 
 
 def raveled(params: Any) -> Float[Array, " N"]:

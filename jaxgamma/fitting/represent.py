@@ -192,12 +192,9 @@ def _represent(mdp: MDP, evidence: Any, is_strict: Array) -> tuple[Array, ...]:
     reward, margin, weights, status = tiled(_DECIDE, like, bare, evidence, is_strict)
     if not isinstance(evidence, Utilities):
         margin = with_derivatives_of(_weighted_margin, (mdp, evidence, reward, weights), margin)
-    return (
-        nan_where(status != Status.OK, reward, mdp),
-        nan_where(xp.isnan(margin), margin, mdp),
-        xp.where(status == Status.INFEASIBLE, weights, xp.nan).reshape(shape),
-        status,
-    )
+    reward = nan_where(status != Status.OK, reward, mdp)
+    witness = xp.where(status == Status.INFEASIBLE, weights, xp.nan).reshape(shape)
+    return reward, nan_where(xp.isnan(margin), margin, mdp), witness, status
 
 
 def _weighted_margin(params: Any) -> Array:

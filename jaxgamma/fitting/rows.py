@@ -60,9 +60,8 @@ def detach_labels(field: str, x: Any, state_axis: int) -> tuple[Any, tuple[AxisL
     own = [i for i in found if i >= state_axis]
     kept = tuple(AxisLabels(field, i, i > state_axis, tuple(found[i])) for i in own)
     kinds = {False: "state", True: "action"}
-    axes = [
-        Axis(Numbering(kinds[a.of_actions], tuple(map(str, a.labels)), len(a.labels))) for a in kept
-    ]
+    names = [(kinds[a.of_actions], tuple(map(str, a.labels))) for a in kept]
+    axes = [Axis(Numbering(kind, own, len(own))) for kind, own in names]
     return in_order(field, x, axes)[0], kept
 
 

@@ -85,12 +85,9 @@ def gauge(objective: Objective, x: Float[Array, " N"], largest_unit: Array) -> G
         curvature = norm(slopes - here) / nudge
         second = old._replace(curvature=xp.where(curvature < xp.inf, curvature, 0))
         onward = search.after(nudge, loss, slopes - here)
-        return _Survey(
-            either(count == 0, first, either(count == 1, second, old)),
-            xp.where(count == 0, slopes, here),
-            either(count < 2, search, onward),
-            count + 1,
-        )
+        latest = either(count == 0, first, either(count == 1, second, old))
+        here = xp.where(count == 0, slopes, here)
+        return _Survey(latest, here, either(count < 2, search, onward), count + 1)
 
     def running(survey: _Survey) -> Array:
         return (survey.evaluations < 2) | survey.gauge.is_flat() & ~survey.search.is_done()

@@ -144,10 +144,8 @@ def _consecutive(table: Columns, wanted: Wanted, interval: Any, time_format: str
 def _in_time(table: Columns, clocks: list[Clock], visitor: np.ndarray, interval: Any) -> _Steps:
     codes = table.columns["time"].codes
     orders = [np.lexsort((clock.ticks[codes], visitor)) for clock in clocks]
-    doubt = InputError(
-        "the order of day, month and year in these times is in doubt, and it changes the steps. "
-        + OFFER
-    )
+    cause = "the order of day, month and year in these times is in doubt, and it changes the steps."
+    doubt = InputError(f"{cause} {OFFER}")
     if any((order != orders[0]).any() for order in orders):
         raise doubt
     goes_on = np.diff(visitor[orders[0]]) == 0

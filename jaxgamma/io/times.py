@@ -153,10 +153,8 @@ def _as_months(texts: list[str]) -> list[str]:
     """Quarters, and seasons such as 2021/22, by their first month."""
     if len(quarters := [x for x in map(_QUARTER.fullmatch, texts) if x]) == len(texts):
         return [f"{x[1] or x[4]}-{3 * int(x[2] or x[3]) - 2:02}" for x in quarters]
-    are_seasons = all(
-        re.fullmatch(r"\d{4}[-/](\d\d){1,2}", x) and (int(x[:4]) + 1 - int(x[5:])) % 100 == 0
-        for x in texts
-    )
+    are_pairs = all(re.fullmatch(r"\d{4}[-/](\d\d){1,2}", x) for x in texts)
+    are_seasons = are_pairs and all((int(x[:4]) + 1 - int(x[5:])) % 100 == 0 for x in texts)
     are_no_months = are_seasons and any(int(x[5:]) > 12 for x in texts)
     return [f"{x[:4]}-01" for x in texts] if are_no_months else texts
 

@@ -53,7 +53,7 @@ def directly(matrix: Any, b: Vector, magnitude: Vector | None, wanted: Any, stuc
         sums, failed = solve_small(oriented, plan, *sides)
         is_clean = ~some(failed)
     else:
-        packed, is_clean = factorise(entries)
+        packed, is_clean = factorise(entries, plan)
         sums = list(substitute(packed, xp.stack(sides, 1), matrix.transposed).T)
         factors, failed = Factors(packed, xp.zeros_like(is_clean)), xp.zeros_like(b, bool)
     size, horizon = xp.abs(sums[-2]), sums[-1]
@@ -126,7 +126,7 @@ def invert(matrix: Any, stuck: States) -> tuple[Float[Array, "S S *B"], States]:
         paths, failed = invert_small(entries, plan)
         inverse = _identity(entries) + paths
     else:
-        packed, is_clean = factorise(entries)
+        packed, is_clean = factorise(entries, plan)
         inverse, failed = substitute(packed, _identity(entries), transposed=False), ~is_clean
     horizon = matvec(inverse, xp.ones_like(entries[0]), plan)
     is_settled = every(is_short(horizon, matrix.leak) & ~stuck & ~failed)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgamma.linalg.lanes import every, some
 from jaxgamma.runtime.backend import dot, on_host, xp
-from jaxgamma.runtime.plan import SMALL
+from jaxgamma.runtime.plan import SMALL, Plan
 
 
 class Factors(NamedTuple):
@@ -35,7 +35,9 @@ class Factors(NamedTuple):
 FACTORS = Factors("float S S", "bool")  # type: ignore[arg-type]
 
 
-def factorise(matrix: Float[Array, "S S"]) -> tuple[Float[Array, "S S"], Bool[Array, ""]]:
+def factorise(
+    matrix: Float[Array, "S S"], plan: Plan
+) -> tuple[Float[Array, "S S"], Bool[Array, ""]]:
     """L and U, and whether no rows were exchanged. Only then may they be used.
 
     An exchange would lose the exact zeros. Partial pivoting makes none on (I − M)ᵀ when the rows of
@@ -46,7 +48,7 @@ def factorise(matrix: Float[Array, "S S"]) -> tuple[Float[Array, "S S"], Bool[Ar
     """
     size, limits = len(matrix), np.finfo(matrix.dtype)
     states, system = np.arange(size, dtype=np.int32), xp.eye(size, dtype=matrix.dtype) - matrix
-    if size <= SMALL:  # Then the careful way costs little.
+    if size <= SMALL or plan.on_gpu:  # There, the careful way costs little, or a launch much.
         packed, exchanges = _lu(system.T)
         return packed, every(exchanges == states)
     grows = some(dot(matrix, xp.ones_like(matrix[0])) > 1 + size * limits.eps)

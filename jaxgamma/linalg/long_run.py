@@ -85,11 +85,9 @@ def count_visits(moves: Float[Array, "S S"]) -> Visits:
         k = xp.where(old.left, leaving, 0).argmax()
         goes = old.left[k] & (leaving[k] > 0)
         row = xp.where(goes, old.paths[k] / leaving[k], 0)
-        return _Elimination(
-            old.paths + old.paths[:, k, None] * row[None],
-            old.linked | old.linked[:, k, None] & (goes & old.linked[k])[None],
-            old.left & ~(goes & (xp.arange(size) == k)),
-        )
+        paths = old.paths + old.paths[:, k, None] * row[None]
+        linked = old.linked | old.linked[:, k, None] & (goes & old.linked[k])[None]
+        return _Elimination(paths, linked, old.left & ~(goes & (xp.arange(size) == k)))
 
     first = _Elimination(moves, moves > 0, xp.ones_like(moves[0], bool))
     paths, linked, roots = times(size - 1, eliminate, first)

@@ -68,8 +68,8 @@ class Series(NamedTuple):
     """Where the above mean nothing: the series diverges or overflows."""
     cause: Int[Array, "*B"]
     """The `Cause` of a failure."""
-    mixes: Bool[Array, "*B"] | None = None
-    """For a plan with sweeps, whether they found the sum."""
+    sweeps: Any = None
+    """For a plan with sweeps, how many have gone into an unfinished sum; or −1 if they gave up."""
     factors: Any = None
     """The `Factors` that gave the sum, if there are any to keep."""
 
@@ -77,7 +77,12 @@ class Series(NamedTuple):
     def guessed(cls, total: Float[Array, "S *B"], plan: Plan) -> "Series":
         """What an iterative solve starts from."""
         zeros, count = xp.zeros_like(total), xp.zeros_like(total[0], xp.int32)
-        return cls(total, zeros, zeros, zeros > 0, count, count == 0 if plan.sweeps else None)
+        return cls(total, zeros, zeros, zeros > 0, count, count if plan.sweeps else None)
+
+    @property
+    def is_rough(self) -> Bool[Array, "*B"]:
+        """Whether the sum is unfinished, so that it is only a guess for the next call."""
+        return xp.zeros_like(self.cause, bool) if self.sweeps is None else self.sweeps > 0
 
 
 class Product(Stored, ABC):

@@ -51,7 +51,12 @@ class _Sum(NamedTuple):
 def by_sweeps(
     matrix: Any, b: Vector, magnitude: Vector, guess: Series, wanted: Any, stuck: Any
 ) -> Series:
-    """Like `directly`. If sweeps gave up on the matrix of the guess, they are not tried."""
+    """Like `directly`. If sweeps gave up on the matrix of the guess, they are not tried.
+
+    On a GPU, each turn of a loop makes the host wait. So there a round of policy iteration takes
+    one sweep, and leaves a rough sum for the next round to improve.
+    """
+    plan, ones = matrix.plan, xp.ones_like(b)
     terms = _TERMS + _MORE_TERMS // len(b)  # The larger a random model is, the faster it mixes.
     # The rounding of a row's sum grows about as the square root of its length.
     allowed = max(_ROUNDING, math.isqrt(len(b))) * xp.finfo(b.dtype).eps
@@ -63,18 +68,27 @@ def by_sweeps(
         goes_on = is_mixed & some(xp.abs(residual) > allowed * size)
         return _Sum(x, residual, size, xp.where(goes_on, old.sweeps_left - 1, 0))
 
-    tries, x = wanted & guess.mixes, guess.total
-    first = _Sum(x, b + matrix.apply(x) - x, 0 * b, tries * xp.int32(_MOST_SWEEPS))
-    total, residual, size, _ = repeat(lambda state: state.sweeps_left > 0, improve, first)
-    horizon = _sweep(matrix, xp.ones_like(b), _HORIZON_TERMS)[0]
-    least = -largest(matrix.apply(horizon) - horizon)  # Divided by it, M h ≤ h − 1.
-    is_sound = (xp.abs(residual) <= allowed * size) & is_modest(size) & (least > 0.01)
-    is_sound &= is_short(horizon / least, matrix.leak)
-    found = Series.guessed(total, matrix.plan)
-    found = found._replace(size=size, spread=largest(size) * horizon / least)
-    gave_up = wanted & ~(tries & every(is_sound if stuck is None else is_sound & ~stuck))
+    def bounded_horizon() -> Vector:
+        horizon = _sweep(matrix, ones, _HORIZON_TERMS)[0]
+        least = -largest(matrix.apply(horizon) - horizon)  # Divided by it, M h ≤ h − 1.
+        return xp.where(least > 0.01, horizon / least, xp.inf)
+
+    tries, x = wanted & (guess.sweeps >= 0), guess.total
+    first = _Sum(x, b + matrix.apply(x) - x, 0 * b, tries * (_MOST_SWEEPS - guess.sweeps))
+    if plan.on_gpu and stuck is None:
+        total, residual, size, left = improve(first)
+        horizon = plan.when(tries & (left <= 0), bounded_horizon, ones)
+    else:
+        total, residual, size, left = repeat(lambda state: state.sweeps_left > 0, improve, first)
+        horizon = bounded_horizon()
+    is_sound = (xp.abs(residual) <= allowed * size) & is_modest(size)
+    is_sound &= is_short(horizon, matrix.leak)
+    found = Series.guessed(total, plan)._replace(size=size, spread=largest(size) * horizon)
+    found = found._replace(sweeps=xp.where(left > 0, _MOST_SWEEPS - left, 0))
+    is_exact = tries & every(is_sound if stuck is None else is_sound & ~stuck)
+    gave_up = wanted & ~(is_exact | found.is_rough)
     arguments = matrix, b, magnitude, gave_up, stuck, found
-    return matrix.plan.when(gave_up, lambda: _a_few_at_a_time(*arguments), found)
+    return plan.when(gave_up, lambda: _a_few_at_a_time(*arguments), found)
 
 
 def _a_few_at_a_time(matrix: Any, b: Vector, *rest: Any) -> Series:
@@ -85,7 +99,7 @@ def _a_few_at_a_time(matrix: Any, b: Vector, *rest: Any) -> Series:
     def one(matrix: Any, b: Vector, magnitude: Any, wanted: Any, stuck: Any, old: Series) -> Series:
         def solved() -> Series:
             found = directly(matrix.for_solving(plan), b, magnitude, wanted, stuck)
-            return found._replace(mixes=xp.zeros_like(wanted), factors=None)
+            return found._replace(sweeps=xp.full_like(found.cause, -1), factors=None)
 
         return plan.when(wanted, solved, old)
 
@@ -112,7 +126,7 @@ def final_sum(matrix: Any, b: Vector, stuck: Bool[Array, " S"]) -> Series:
 
 def _by_one_factorisation(matrix: Any, b: Vector) -> tuple[Vector, Bool[Array, ""]]:
     """Under `vmap`, only b differs, so each triangular solve takes the whole tile."""
-    packed, is_clean = factorise(matrix.formed().rows.entries)
+    packed, is_clean = factorise(matrix.formed().rows.entries, matrix.plan)
     sides = b, xp.ones(len(b), b.dtype)
     total, horizon = (substitute(packed, x[:, None], matrix.transposed)[:, 0] for x in sides)
     return total, is_clean & (is_short(horizon, matrix.leak) & is_modest(total)).all()

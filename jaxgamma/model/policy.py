@@ -181,12 +181,9 @@ def unmasked_matrix(mdp: MDP, policy: Policy) -> Matrix:
     Nothing ends at a terminal state. It does not depend on the reward, so rewards can share it.
     """
     has_rows = form_of(mdp.transition).rows is not None
-    bare = unchecked(
-        mdp,
-        reward=xp.zeros_like(mdp.reward),
-        available=xp.ones_like(mdp.available) if has_rows else mdp.available,
-        terminal=xp.zeros_like(mdp.terminal),
-    )
+    available = xp.ones_like(mdp.available) if has_rows else mdp.available
+    reward, terminal = xp.zeros_like(mdp.reward), xp.zeros_like(mdp.terminal)
+    bare = unchecked(mdp, reward=reward, available=available, terminal=terminal)
     return follow(bare, policy).matrix
 
 

@@ -95,10 +95,9 @@ def _is_tomorrows(x: Any, shape: tuple[int, ...]) -> bool:
 def _with_axes(name: str, x: Any, shape: tuple[int, ...], least: int, most: int) -> Any:
     """`x`, which has from `least` to `most` axes after the batch axes, with `most`."""
     x, rank = view_as_array(name, x), len(shape) - 3
-    fits = least <= x.ndim - rank <= most and all(
-        n == m or n == 1 or (m == 1 and axis < rank)
-        for axis, (n, m) in enumerate(zip(x.shape, shape, strict=False))
-    )
+    sizes = enumerate(zip(x.shape, shape, strict=False))
+    fits = all(n == m or n == 1 or (m == 1 and axis < rank) for axis, (n, m) in sizes)
+    fits = fits and least <= x.ndim - rank <= most
     if not (fits or x.ndim == 0 or (most == 3 and _is_tomorrows(x, shape))):
         shapes = (str(shape[: rank + n]) for n in range(least, most + 1))
         hint = " Batch axes come first, and may have length 1." if rank else ""

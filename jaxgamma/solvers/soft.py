@@ -207,14 +207,14 @@ def _newton(soft: _Soft, guess: Series, is_improved: Array, bonus: float = 0.0) 
         q = problem.paying(xp.where(searching, 0, problem.reward)).backup(new.total)
         value, policy, entropy = soften(q, tau, terminal)
         residual, diverges = value - new.total, some(new.failed)
-        is_steady = every(residual <= 8 * eta * new.size) & ~searching
+        is_steady = every(residual <= 8 * eta * new.size) & ~new.is_rough & ~searching
         quiet = xp.where(is_steady, old.quiet + 1, 0)
         is_last = old.steps + 1 >= max_steps
         is_done = is_steady & (_is_polished(old, new, policy, residual / tau, quiet) | is_last)
 
         top, action = best(q)
         switches = top > new.total + 2 * eta * new.size
-        is_hopeless = searching & ~some(switches)
+        is_hopeless = searching & ~some(switches) & ~new.is_rough
         searched = xp.where(switches[:, None], one_hot(action, q.shape[1]), old.policy)
         policy = xp.where(searching, searched, policy)
         policy = xp.where(diverges, old.policy * ~new.failed[:, None], policy)
@@ -224,7 +224,7 @@ def _newton(soft: _Soft, guess: Series, is_improved: Array, bonus: float = 0.0) 
         failure = xp.where(old.is_improved, status_for(new.cause, Status.UNBOUNDED), RUNNING)
         verdict = xp.where(is_done, Status.OK, xp.where(is_hopeless, Status.DIVERGENT, RUNNING))
         status = so_far(xp.where(diverges, failure, verdict), old.steps + 1, max_steps)
-        is_improved = ~(diverges | searching)
+        is_improved = ~(diverges | searching | new.is_rough)
         new = new if old.series.factors else new._replace(factors=None)
         return _State(policy, entropy, is_improved, new, status, old.steps + 1, quiet)
 

@@ -78,3 +78,23 @@ def test_verdicts_that_are_reduced_on_the_device_equal_those_of_the_host():
         on_device = counts()
     assert on_device == counts()
     assert on_device[1][1] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", [jg.solve, jg.solve_soft])
+def test_sums_that_take_several_rounds_end_as_numpys_do(solver):
+    """Some discounts diverge. On the cycle, which does not mix, the sweeps give up."""
+    rng, size = np.random.default_rng(0), 30
+    mixing = rng.dirichlet(np.ones(size), (size, 2))
+    cycle = np.eye(size)[(np.arange(size)[:, None] + [1, 2]) % size]
+    reward, gamma = rng.normal(size=(24, size, 2)), np.tile([0.5, 0.9, 0.999, 1.05], 6)
+    on_a_gpu = jax.jit(solver)
+    for transition in mixing, cycle:
+        models = jg.MDP(transition[None], reward, gamma)
+        with force_route(platform="gpu"):
+            found = on_a_gpu(models)
+        expected = jax.tree.map(lambda *x: np.stack(x), *map(solver, models))
+        assert found.status.tolist() == expected.status.tolist()
+        assert (expected.status == jg.Status.OK).sum() == 18
+        assert_allclose(found.utility, expected.utility, rtol=1e-10)
+        assert_allclose(found.policy, expected.policy, atol=1e-9)

@@ -13,6 +13,7 @@ from benchmarks.compiling import PROGRAMS
 from jaxgamma.linalg.factors import factorise, substitute
 from jaxgamma.runtime import compiling, dispatch, machine
 from jaxgamma.runtime.backend import host
+from jaxgamma.runtime.plan import PLAIN
 
 
 @pytest.mark.slow
@@ -98,7 +99,7 @@ def test_lapack_exchanges_no_rows_of_a_growing_matrix_and_keeps_tiny_numbers(on_
     assert (lu_factor((np.eye(size) - matrix).T)[1] != np.arange(size)).any()
     b = 1e-290 * rng.uniform(1, 2, (size, 1))
     with host(on_host):
-        packed, is_clean = factorise(matrix)
+        packed, is_clean = factorise(matrix, PLAIN)
         found = [substitute(packed, b, transposed) for transposed in (False, True)]
     assert is_clean
     for x, m in zip(found, (matrix, matrix.T), strict=True):

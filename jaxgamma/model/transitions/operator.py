@@ -101,12 +101,9 @@ class Implicit(Form):
         functions = operator.expect, operator.expect_policy
         plain = MatrixFree(operator.params, available, ones, ones[:, 0], *functions)
         sums = xp.where(available, plain.apply(ones[:, 0]), 1)
-        return dataclasses.replace(
-            plain,
-            used=available & ~terminal[:, None],
-            left=(ones if tomorrow else discount) / sums,
-            right=discount[0, 0] if tomorrow else ones[:, 0],
-        )
+        left, right = (ones, discount[0, 0]) if tomorrow else (discount, ones[:, 0])
+        used = available & ~terminal[:, None]
+        return dataclasses.replace(plain, used=used, left=left / sums, right=right)
 
     def at_steps(self, discount: Array, state: Array, action: Array, following: Array) -> Array:
         return discount[0, 0, following]

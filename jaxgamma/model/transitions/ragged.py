@@ -118,12 +118,10 @@ class Ragged(Listed, Stored):
     def broadcast_to(self, batch: tuple[int, ...], dtype: Any) -> Self:
         index = view_as_array("transition", self.index)
         probability = view_as_array("transition", self.probability)
-        return dataclasses.replace(
-            self,
-            starts=broadcast(view_as_array("starts", self.starts), batch + self.starts.shape[-1:]),
-            index=broadcast(cast(index, np.int32), batch + index.shape[-3:]),
-            probability=broadcast(cast(probability, dtype), batch + probability.shape[-3:]),
-        )
+        starts = broadcast(view_as_array("starts", self.starts), batch + self.starts.shape[-1:])
+        index = broadcast(cast(index, np.int32), batch + index.shape[-3:])
+        probability = broadcast(cast(probability, dtype), batch + probability.shape[-3:])
+        return dataclasses.replace(self, starts=starts, index=index, probability=probability)
 
     def holding(self, probability: Array) -> Self:
         index = in_range(self.index, self._pairs[-2])

@@ -108,12 +108,9 @@ def _decide(task: Task) -> Decision:
     # Where every Γ is below 1, weights of 1 are a proof, however near 1 the radius is.
     plain = ~found.admissible & problem.valid & task.contracting
     policy = xp.where(plain & (found.policy < 0), first, found.policy)
-    return Decision(
-        found.admissible | plain,
-        xp.where(found.admissible, found.weights, plain),
-        xp.where(problem.valid, policy, -1),
-        xp.where(found.admissible, found.paid, 0),
-    )
+    weights = xp.where(found.admissible, found.weights, plain)
+    paid = xp.where(found.admissible, found.paid, 0)
+    return Decision(found.admissible | plain, weights, xp.where(problem.valid, policy, -1), paid)
 
 
 _DECIDE = Kernel(_decide, DECISION, shares=True)

@@ -57,7 +57,9 @@ def iterate(
         series = problem.matrix.under(policy).series(paid, None, old.outcome.series, running(old))
         better, is_doubtful = _improve(posed, policy, series)
 
-        diverges, safe = some(series.failed), xp.where(searching | is_doubtful, policy, better)
+        # A rough sum proves nothing about its policy, so there is nothing to fall back on.
+        diverges, is_rough = some(series.failed), series.is_rough
+        safe = xp.where(is_rough, STOP, xp.where(searching | is_doubtful, policy, better))
         # Elimination names only one state of each divergent loop, which is enough for stopping.
         suspect = series.failed | problem.matrix.plan.eliminates & (old.fallback != STOP)
         undone = xp.where(suspect & recover, old.fallback, policy)
@@ -67,23 +69,19 @@ def iterate(
         # The record starts again when the real rewards take over.
         record = xp.where(old.was_searching & ~searching, -xp.inf, old.record)
         rose = some(series.total > record + MARGIN * xp.finfo(paid.dtype).eps * series.size)
-        stalls = xp.where(diverges, old.stalls, xp.where(rose, 0, old.stalls + 1))
-        done = ~moves | ~diverges & (stalls >= _PATIENCE)
+        stalls = xp.where(diverges | is_rough, old.stalls, xp.where(rose, 0, old.stalls + 1))
+        done = ~is_rough & (~moves | ~diverges & (stalls >= _PATIENCE))
 
         # The cause of a failure outlasts it, as the search that follows cannot mend that cause.
         cause = xp.maximum(series.cause, xp.where(searching, old.outcome.series.cause, 0))
         verdict = xp.where(searching, Status.DIVERGENT, Status.OK)
         verdict = xp.where(diverges, Status.UNBOUNDED, verdict)
-        steps = old.outcome.steps + 1
+        steps = old.outcome.steps + (moves | ~is_rough)
         status = so_far(xp.where(done, status_for(cause, verdict), RUNNING), steps, max_steps)
         series = series._replace(cause=cause, factors=None)
-        return _State(
-            Outcome(xp.where(done, policy, proposal), series, status, steps),
-            xp.where(diverges, old.fallback, safe),
-            xp.where(diverges, record, xp.maximum(record, series.total)),
-            stalls,
-            searching,
-        )
+        outcome = Outcome(xp.where(done, policy, proposal), series, status, steps)
+        record = xp.where(diverges | is_rough, record, xp.maximum(record, series.total))
+        return _State(outcome, xp.where(diverges, old.fallback, safe), record, stalls, searching)
 
     zeros = xp.zeros_like(problem.reward[:, 0])
     guess = Series.guessed(zeros if start.utility is None else start.utility, problem.matrix.plan)

@@ -60,10 +60,8 @@ def _attempt(process: Process, start: Policy, limit: int, budget: Budget) -> tup
         _, most, wider, _ = _iterate(actions, policy, bonus, least, limit, budget)
     except Unsolved:
         most, wider = [Decimal("inf")] * len(size), size
-    gap = [
-        x - u if max(wider) <= 2 * max(size) else Decimal("inf")
-        for x, u in zip(most, utility, strict=True)
-    ]
+    is_sound = max(wider) <= 2 * max(size)
+    gap = [x - u if is_sound else Decimal("inf") for x, u in zip(most, utility, strict=True)]
     exact = all(x <= _EXACT[0] * y + _EXACT[1] for x, y in zip(gap, size, strict=True))
     utilities, sizes, gaps = (np.array(x, float) for x in (utility, size, gap))
     # Entries that are each off by a share η move a sum of visits by less than 2·S·η. That holds for

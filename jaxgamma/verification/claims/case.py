@@ -171,12 +171,9 @@ def suite_claims(
         case, checks, own_features = examine(model, key, variant)
         # An invalid model would otherwise pass for an inadmissible one, and be skipped in silence.
         invalid = case.certificate.policy[0] < 0
-        checks = {
-            name: Check(
-                jnp.where(invalid, jnp.nan, error), jnp.where(invalid, 0, most), invalid | met
-            )
-            for name, (error, most, met) in checks.items()
-        }
+        for name, (error, tolerance, applies) in checks.items():
+            error, tolerance = jnp.where(invalid, jnp.nan, error), jnp.where(invalid, 0, tolerance)
+            checks[name] = Check(error, tolerance, invalid | applies)
         features = {
             "inadmissible": ~case.certificate.admissible,
             "stochastic_policy": case.prospect.policy.max(1).min() < 1,

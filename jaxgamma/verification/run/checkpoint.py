@@ -109,9 +109,8 @@ def read_checkpoint(path: Path, arguments: dict[str, Any]) -> Checkpoint:
         if content["kind"] != _KIND:
             raise KeyError("kind")
         if (version := content["format_version"]) not in range(1, FORMAT_VERSION + 1):
-            problem = (
-                f"has format version {version}, and this jaxgamma reads up to {FORMAT_VERSION}"
-            )
+            newest = f"this jaxgamma reads up to {FORMAT_VERSION}"
+            problem = f"has format version {version}, and {newest}"
         elif difference := differences(content["arguments"], arguments):
             problem = f"was made with {difference}"
         elif version == 1:
