@@ -96,7 +96,7 @@ KEEP_NAN: dict[str, Any] = {
 }
 """For programs that hold a user's claim. On JAX 0.10, YNNPACK's reductions would drop NaN."""
 OLDER_EMITTERS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
-"""With this, JAX 0.10 compiles in two thirds of the time, and runs about as fast."""
+"""With this, JAX 0.10 compiles in two thirds of the time, and runs up to a quarter longer."""
 QUICKLY_COMPILED: dict[str, Any] = {"xla_backend_optimization_level": 1, **OLDER_EMITTERS}
 """With these, a program compiles in about half the time, and runs nearly as fast."""
 UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0, **OLDER_EMITTERS}
