@@ -28,10 +28,7 @@ def is_sound_pair(mdp: MDP) -> Bool[Array, "S A"]:
 
 def is_contracting(mdp: MDP) -> Bool[Array, ""]:
     """Whether every Γ in use is below 1, so that no policy can diverge."""
-    discount = mdp.discount
-    if not on_host() and jax.__version_info__ < (0, 12):  # It would fold a constant γ for seconds.
-        discount = jax.lax.optimization_barrier(discount)
-    return ~some(_in_use(mdp, ~(discount < 1)), 2)
+    return ~some(_in_use(mdp, ~(mdp.discount < 1)), 2)
 
 
 def grows(mdp: MDP) -> Bool[Array, "S A"]:

@@ -26,6 +26,7 @@ from jaxgamma.model.transitions import form_of
 from jaxgamma.model.validation import check_arguments, explain, normalise
 from jaxgamma.runtime.backend import host, xp
 from jaxgamma.runtime.batch_axes import indexer
+from jaxgamma.runtime.compiling import unfolded
 from jaxgamma.runtime.placement import (
     broadcast,
     cast,
@@ -153,6 +154,7 @@ class MDP:
             if (stays := staying_pairs(given) if has_new_rows else None) is not None:
                 given = fetched(check_arguments(given.rows.staying(stays), *others))
             given = at_rest(given, goes_by_state(reward, checked.rows))
+            given = given._replace(discount=unfolded(given.discount))
             (rows, mean_reward, discount, *masks, ends), valid = normalise(given, has_new_rows)
             if not isinstance(valid, jax.core.Tracer) and not np.all(valid):
                 raise InputError(explain(given, *names))

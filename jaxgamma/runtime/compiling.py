@@ -83,6 +83,12 @@ def with_options(one: Callable[..., T], **options: Any) -> Callable[..., T]:
     return functools.partial(one, **options)
 
 
+def unfolded(x: Any) -> Any:
+    """Hides a constant in a traced program. JAX 0.10 would take seconds to fold it over a batch."""
+    is_constant = not isinstance(x, jax.core.Tracer) and not untransformed()
+    return jax.lax.optimization_barrier(x) if is_constant and jax.__version_info__ < (0, 12) else x
+
+
 # Options for XLA's CPU compiler. Only an outermost `jit` can be given any.
 ONE_CORE_EACH: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,  # With AVX-512, this gains about a quarter.
