@@ -26,7 +26,7 @@ test-all: .venv/installed
 	$(PYTEST)
 
 test-optimised: .venv/installed
-	$(BIN)/pytest -q -n 2 --optimised tests/solvers/test_contract.py tests/test_reference.py \
+	$(BIN)/pytest -q --optimised tests/solvers/test_contract.py tests/test_reference.py \
 		-k "(test_solve and plain-4-float64) or formulas"
 
 lint: .venv/installed

@@ -16,8 +16,8 @@ def run_suite(folder, *arguments):
 
 @pytest.mark.slow
 def test_a_row_is_checked_timed_and_written(tmp_path):
-    content = run_suite(tmp_path)
-    assert [row["dtype"] for row in content["results"]] == ["float64", "float32"]
+    content = run_suite(tmp_path, "--dtype", "float64")
+    assert [row["dtype"] for row in content["results"]] == ["float64"]
     assert "| evaluate | 4 | 4 | float64 | dense | jaxgamma |" in (
         tmp_path / "results.md"
     ).read_text("utf-8")

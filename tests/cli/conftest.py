@@ -4,6 +4,22 @@ import sys
 
 import pytest
 
+from jaxgamma.cli import main
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command in this process, which has imported JAX and traced the kernels already."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jaxgamma", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return subprocess.CompletedProcess(arguments, ended.value.code or 0, *capsys.readouterr())
+
+    return run
+
 
 @pytest.fixture
 def launch(tmp_path):
@@ -26,7 +42,9 @@ def launch(tmp_path):
 
 
 @pytest.fixture
-def command(launch):
+def command_apart(launch):
+    """Runs the command to its end in a process of its own."""
+
     def run(*arguments, **variables):
         process = launch(*arguments, **variables)
         output = process.communicate(timeout=200)

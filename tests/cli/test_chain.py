@@ -18,7 +18,6 @@ def test_a_matrix_with_two_ends(command, tmp_path):
     assert "'=c,2,0.5,0.0,0.0,1.0" in (tmp_path / "out.csv").read_text("utf-8-sig")
 
 
-@pytest.mark.exhaustive
 def test_a_log_and_the_way_from_solve(command, tmp_path):
     (tmp_path / "log.csv").write_text("id,time,place\n1,1,a\n1,2,a\n1,3,b\n1,4,a\n")
     done = command("chain", "log.csv", "--columns", "state=place", "--json", "-")

@@ -24,9 +24,9 @@ def findings(output):
 
 
 @pytest.fixture
-def uninterrupted(command):
+def uninterrupted(command_apart):
     if not _reference:
-        _reference.update(findings(command(*RUN, **ONE_DEVICE).stdout))
+        _reference.update(findings(command_apart(*RUN, **ONE_DEVICE).stdout))
     return _reference
 
 
@@ -49,31 +49,47 @@ def wait_for_progress(path, process, beyond=0):
     pytest.fail(f"The run ended first: {process.communicate()}")
 
 
-@pytest.mark.slow
-def test_a_run_resumes_after_ctrl_c_and_after_kill(launch, command, tmp_path, uninterrupted):
+def assert_one_row_each(path, output):
+    rows, claim = pd.read_csv(path), json.loads(output)["claims"]["theorem-6"]
+    assert rows["instance"].tolist() == list(range(INSTANCES))
+    assert all(claim[verdict] == n for verdict, n in rows["verdict"].value_counts().items())
+
+
+def test_a_run_resumes_after_ctrl_c_and_after_kill(launch, command_apart, tmp_path, uninterrupted):
     # A shell's background job ignores Ctrl-C, and its children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    done = 0
+    line, done = (*KEPT, "--records", "rows.csv"), 0
     for sent, status in (signal.SIGINT, 130), (signal.SIGKILL, -9):
-        process = launch(*KEPT, **ONE_DEVICE)
+        process = launch(*line, **ONE_DEVICE)
         wait_for_progress(tmp_path / "kept.json", process, done)
         process.send_signal(sent)
         assert "Traceback" not in process.communicate()[1]
         assert process.returncode == status
         done = json.loads((tmp_path / "kept.json").read_text())["counts"]["examined"]
     assert done < INSTANCES
+    with (tmp_path / "rows.csv").open("a") as file:
+        file.write("17,theorem-6,he")  # A row that the kill cut short.
 
     before = (tmp_path / "kept.json").read_bytes()
-    refused = command(*KEPT, "--seed", 1)
+    refused = command_apart(*line, "--seed", 1)
     assert (refused.returncode, (tmp_path / "kept.json").read_bytes()) == (2, before)
     assert "was made with --seed 0, not 1" in refused.stderr
 
-    resumed = command(*KEPT, **ONE_DEVICE)
+    resumed = command_apart(*line, **ONE_DEVICE)
     assert f"Resuming after {done:,} instances" in resumed.stderr
     assert findings(resumed.stdout) == uninterrupted
+    assert_one_row_each(tmp_path / "rows.csv", resumed.stdout)
 
 
-@pytest.mark.slow
+def test_two_processes_count_as_one_does(processes, uninterrupted):
+    first, second = processes(KEPT, KEPT)
+    output, _ = first.communicate(timeout=150)
+    assert findings(output) == uninterrupted
+    assert json.loads(output)["device"] == "2 x cpu in 2 processes"
+    assert (second.communicate()[0], first.returncode, second.returncode) == ("", 0, 0)
+
+
+@pytest.mark.exhaustive
 def test_two_processes_lose_one_and_resume_to_the_counts_of_one(processes, tmp_path, uninterrupted):
     first, second = processes(KEPT, KEPT)
     wait_for_progress(tmp_path / "kept.json", first)
@@ -85,7 +101,6 @@ def test_two_processes_lose_one_and_resume_to_the_counts_of_one(processes, tmp_p
     output, errors = first.communicate(timeout=150)
     assert "Resuming" in errors
     assert findings(output) == uninterrupted
-    assert json.loads(output)["device"] == "2 x cpu in 2 processes"
     assert (second.communicate()[0], first.returncode, second.returncode) == ("", 0, 0)
 
 
@@ -95,19 +110,11 @@ def test_processes_with_different_arguments_all_refuse(processes):
         assert process.returncode == 2
 
 
-@pytest.mark.slow
-def test_records_survive_a_kill_with_no_row_lost_or_repeated(launch, command, tmp_path):
+@pytest.mark.exhaustive
+def test_records_are_made_again_if_their_file_was_replaced(command_apart, tmp_path):
     line = *KEPT, "--records", "rows.csv"
-    process = launch(*line, **ONE_DEVICE)
-    wait_for_progress(tmp_path / "kept.json", process)
-    process.kill()
-    process.communicate()
-    with (tmp_path / "rows.csv").open("a") as file:
-        file.write("17,theorem-6,he")  # A row that the kill cut short.
-    for spoil in lambda path: None, lambda path: path.write_text("another file"):
-        spoil(tmp_path / "rows.csv")
-        resumed = command(*line)
-        assert "Resuming" in resumed.stderr
-        rows, claim = pd.read_csv(tmp_path / "rows.csv"), json.loads(resumed.stdout)["claims"]
-        assert rows["instance"].tolist() == list(range(INSTANCES))
-        assert all(claim["theorem-6"][v] == n for v, n in rows["verdict"].value_counts().items())
+    command_apart(*line)
+    (tmp_path / "rows.csv").write_text("another file")
+    resumed = command_apart(*line)
+    assert "Resuming" in resumed.stderr
+    assert_one_row_each(tmp_path / "rows.csv", resumed.stdout)

@@ -30,7 +30,6 @@ def test_the_sample(command):
     ("way_out", "status", "culprits"),
     [("end", "UNBOUNDED", ["spin"]), ("[b]\x1b", "DIVERGENT", ["spin", "go"])],
 )
-@pytest.mark.slow
 def test_no_solution_names_what_diverges(command, tmp_path, way_out, status, culprits):
     rows = [
         "[b]\x1b,spin,[b]\x1b,1,1",
@@ -75,7 +74,6 @@ def test_a_free_loop_that_does_better_is_pointed_out(command, tmp_path):
     assert "0 at state here. For that, use --criterion total" in run.stderr
 
 
-@pytest.mark.exhaustive
 def test_a_trap_costs_only_the_states_that_cannot_avoid_it(command, tmp_path):
     rows = "a,risky,goal,0.9,-1,1", "a,risky,stuck,0.1,-1,1", "a,safe,goal,1,-3,1"
     rows += ("stuck,stay,stuck,1,-1,1",)
@@ -95,7 +93,6 @@ def test_a_step_limit_says_how_to_go_on(command, tmp_path):
     assert "raise --max-steps" in run.stderr
 
 
-@pytest.mark.exhaustive
 def test_average_reward_and_a_finite_horizon_from_a_chosen_column(command, tmp_path):
     rows = "state,action,next_state,probability,cost,fun", "=a,go,b,1,9,1", "b,@go,=a,1,9,3"
     (tmp_path / "loop.csv").write_text("\n".join(rows))

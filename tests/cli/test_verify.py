@@ -14,10 +14,10 @@ from jaxgamma.verification.claims.check import Verdict
 
 
 @pytest.mark.exhaustive
-def test_the_report_is_the_same_on_one_device_and_on_three(command, tmp_path):
+def test_the_report_is_the_same_on_one_device_and_on_three(command_apart, tmp_path):
     line = "verify", "--instances", 5000, "--states", 3, "--actions", 2, "--seed", 7, "--json", "-"
     line += "--exact", 3, "--plot", "errors.svg"
-    one, three = (command(*line, JAX_NUM_CPU_DEVICES=n) for n in "13")
+    one, three = (command_apart(*line, JAX_NUM_CPU_DEVICES=n) for n in "13")
     assert (one.returncode, three.returncode) == (0, 0)
     errors = one.stderr
     assert errors.startswith("Passed. Theorems 4, 6 and 7 had no violations. Theorem 4 as")
@@ -77,7 +77,6 @@ def test_a_violation_is_saved_with_all_that_reproduces_it(tmp_path):
     assert recheck(model, extras)[:2] == ("theorem-7", Verdict.HELD)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -85,18 +84,6 @@ def test_a_violation_is_saved_with_all_that_reproduces_it(tmp_path):
         (["--states", "1000000"], "GiB"),
         (["clif\x1b[2J"], "clif\\x1b[2J is neither a file nor an example"),
         (["--json", "nowhere/report.json"], "nowhere"),
-    ],
-)
-def test_bad_input_gets_one_line(command, arguments, cause):
-    run = command("verify", *arguments)
-    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (2, "", 1)
-    assert cause in run.stderr
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
         (["--instances", "0"], "--instances"),
         (["--instances", str(10**30)], "instances must be below"),
         (["--states", "many"], "--states"),
@@ -112,8 +99,10 @@ def test_bad_input_gets_one_line(command, arguments, cause):
         (["--rank", "1"], "go together"),
     ],
 )
-def test_each_other_bad_option_gets_one_line(command, arguments, cause):
-    test_bad_input_gets_one_line(command, arguments, cause)
+def test_bad_input_gets_one_line(command, arguments, cause):
+    run = command("verify", *arguments)
+    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (2, "", 1)
+    assert cause in run.stderr
 
 
 @pytest.mark.slow
