@@ -10,17 +10,14 @@ GPU_JAX = 0.10.2
 # JAX's newest release needs a newer Python than the oldest one that is supported here.
 NEWEST_PYTHON ?= python3.12
 
-.PHONY: verify test test-slow test-all test-optimised lint wheel docs outputs bench newest gpu-check
+.PHONY: verify test test-all test-optimised lint wheel docs outputs bench newest gpu-check
 
 verify: .venv/installed
 	$(BIN)/jaxgamma verify
 	$(BIN)/jaxgamma verify cliff slippery_cliff
 
 test: .venv/installed
-	$(PYTEST) -m "not slow and not exhaustive"
-
-test-slow: .venv/installed
-	$(PYTEST) -m "slow and not exhaustive"
+	$(PYTEST) -m "not exhaustive$(if $(SLOW),, and not slow)"
 
 test-all: .venv/installed
 	$(PYTEST)

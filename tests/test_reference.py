@@ -24,7 +24,8 @@ def formulas(transition, reward, discount, policies):
     return jax.lax.map(one, (transition, reward, discount, policies))
 
 
-@pytest.mark.parametrize("count", [3, 70])
+# `make test-optimised` runs both.
+@pytest.mark.parametrize("count", [3, pytest.param(70, marks=pytest.mark.exhaustive)])
 def test_the_solvers_equal_the_formulas(count):
     models = jg.random_mdp(jax.random.key(0), 4, 3, batch=70)[:count]
     policies = jg.random_policy(jax.random.key(1), models, stochastic=True)

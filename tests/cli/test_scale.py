@@ -24,9 +24,9 @@ def findings(output):
 
 
 @pytest.fixture
-def uninterrupted(command_apart):
+def uninterrupted(command):
     if not _reference:
-        _reference.update(findings(command_apart(*RUN, **ONE_DEVICE).stdout))
+        _reference.update(findings(command(*RUN).stdout))
     return _reference
 
 

@@ -11,6 +11,7 @@ from jaxgamma.cli.report import write_table
 from jaxgamma.cli.verify import _model_job, choose_jobs, recheck, save_violations
 from jaxgamma.io.archive import read_archive
 from jaxgamma.verification.claims.check import Verdict
+from jaxgamma.verification.run import plan
 
 
 @pytest.mark.exhaustive
@@ -105,15 +106,17 @@ def test_bad_input_gets_one_line(command, arguments, cause):
     assert cause in run.stderr
 
 
+AS_STORED = "verify", "--instances", "20000", "--states", "3", "--actions", "2", "--seed", "7"
+AS_STORED += "--json", "-", "--checkpoint", "kept.json"
+
+
 @pytest.mark.slow
 def test_a_checkpoint_outlives_an_upgrade_and_restarts_only_what_changed(command, tmp_path):
     stored = Path(__file__).parents[1] / "stored/unfinished-0.1.0.json"
-    line = "verify", "--instances", "20000", "--states", "3", "--actions", "2", "--seed", "7"
-    line += "--exact", "3", "--json", "-", "--checkpoint", "kept.json"
     old = json.loads(stored.read_text())
     old["counts"]["tallies"]["theorem-7"]["worst"] = 0.75  # To see that it is not counted afresh.
     (tmp_path / "kept.json").write_text(json.dumps(old))
-    run = command(*line)
+    run = command(*AS_STORED, "--exact", 3)
     assert "start again: theorem-4, theorem-4-converse." in run.stderr
     first = json.loads(run.stdout)
     assert first["superseded"]["theorem-4"] == [old["counts"]["tallies"]["theorem-4"]]
@@ -122,6 +125,10 @@ def test_a_checkpoint_outlives_an_upgrade_and_restarts_only_what_changed(command
         counts = {verdict: claim[verdict] for verdict in claim["populations"]["default"]}
         assert sum(counts.values()) == claim["described"] == 20_000
 
+
+@pytest.mark.exhaustive
+def test_a_claim_whose_tolerance_changes_starts_again(command):
+    first = json.loads(command(*AS_STORED).stdout)
     patch = """
 import jaxgamma
 from jaxgamma.verification.claims import paper
@@ -131,12 +138,12 @@ def looser(*args):
     return six._replace(tolerance=1.1 * six.tolerance), seven
 paper._theorems_6_and_7 = looser
 """
-    run = run_with(patch, *line)
+    run = run_with(patch, *AS_STORED)
     assert "start again: theorem-6." in run.stderr
     second = json.loads(run.stdout)
     assert second["claims"]["theorem-7"] == first["claims"]["theorem-7"]
     assert second["claims"]["theorem-6"]["held"] == first["claims"]["theorem-6"]["held"]
-    assert list(second["superseded"]) == ["theorem-4", "theorem-4-converse", "theorem-6"]
+    assert list(second["superseded"]) == ["theorem-6"]
 
 
 @pytest.mark.slow
@@ -144,8 +151,7 @@ paper._theorems_6_and_7 = looser
 def test_a_checkpoint_with_fingerprints_resumes_with_every_count(release, command, tmp_path):
     stored = (Path(__file__).parents[1] / f"stored/checkpoint-{release}.json").read_text()
     (tmp_path / "kept.json").write_text(stored)
-    line = "verify", "--instances", "20000", "--states", "3", "--actions", "2", "--seed", "7"
-    run = command(*line, "--json", "-", "--checkpoint", "kept.json")
+    run = command(*AS_STORED)
     assert run.stderr.startswith("Resuming after 20,000 instances, from kept.json.\n")
     for name, tally in json.loads(stored)["counts"]["tallies"].items():
         assert json.loads(run.stdout)["claims"][name]["held"] == tally["held"]
@@ -174,13 +180,9 @@ def run_with(patch, *arguments):
 
 
 @pytest.mark.slow
-def test_a_violation_exits_with_1():
-    patch = """
-import jaxgamma as jg
-from jaxgamma.verification.run import plan
-plan.BUILT_IN["false"] = lambda model, key: jg.Check(model.discount.max(), 1)
-"""
-    run = run_with(patch, "verify", "--claim", "false", "--instances", "99", "--states", "2")
+def test_a_violation_exits_with_1(command, monkeypatch):
+    monkeypatch.setitem(plan.BUILT_IN, "false", lambda model, _: jg.Check(model.discount.max(), 1))
+    run = command("verify", "--claim", "false", "--instances", 99, "--states", 3, "--actions", 2)
     assert run.returncode == 1, run.stderr
     assert "FAILED: <lambda> is violated" in run.stdout
 

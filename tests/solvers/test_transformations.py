@@ -163,8 +163,14 @@ def abstract(n_states, dtype=jnp.float32):
 
 
 @pytest.mark.slow
-@each_solver
-def test_float32_stays_float32_at_full_precision_and_lapack_is_never_batched(solver):
+@pytest.mark.parametrize(
+    "name",
+    # `value_gap` traces most of the others again.
+    [pytest.param(x, marks=[pytest.mark.exhaustive] * (x == "value_gap")) for x in SOLVERS],
+)
+def test_float32_stays_float32_at_full_precision_and_lapack_is_never_batched(name):
+    solver = SOLVERS[name]
+
     def with_gradient(mdp):
         return solver(mdp), jax.grad(lambda g: solver(mdp.replace(discount=g)).sum())(mdp.discount)
 

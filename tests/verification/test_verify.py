@@ -161,7 +161,7 @@ def test_an_uncaught_wrong_variant_fails_the_run():
     assert report.failures == ["a wrong variant was not caught (blind: spoiled)"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_solvers_that_are_off_by_1e_10_are_caught(monkeypatch):
     for name in ("solve", "successor"):
         solver = getattr(paper, name)
