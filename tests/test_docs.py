@@ -61,7 +61,12 @@ def agrees(example, printed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    # The experiments take longest, and only combine functions that have tests of their own.
+    [pytest.param(x, marks=[pytest.mark.exhaustive] * (x.stem == "experiments")) for x in PAGES],
+    ids=lambda page: page.name,
+)
 def test_the_examples_print_what_the_page_shows(page):
     for example, printed in run_examples(page):
         assert agrees(example, printed), f"{example[0]}\nnow prints\n\n{printed}"
