@@ -154,7 +154,7 @@ class MDP:
             if (stays := staying_pairs(given) if has_new_rows else None) is not None:
                 given = fetched(check_arguments(given.rows.staying(stays), *others))
             given = at_rest(given, goes_by_state(reward, checked.rows))
-            given = given._replace(discount=unfolded(given.discount))
+            given = given._replace(reward=unfolded(given.reward), discount=unfolded(given.discount))
             (rows, mean_reward, discount, *masks, ends), valid = normalise(given, has_new_rows)
             if not isinstance(valid, jax.core.Tracer) and not np.all(valid):
                 raise InputError(explain(given, *names))
