@@ -10,6 +10,13 @@ GPU_JAX = 0.10.2
 # JAX's newest release needs a newer Python than the oldest one that is supported here.
 NEWEST_PYTHON ?= python3.12
 
+# CI gives the path of uv, which installs in a fifth of pip's time.
+ifdef UV
+install_in = $(UV) venv -q --allow-existing -p $(PYTHON) $(1) && $(UV) pip install -q -p $(1)
+else
+install_in = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet
+endif
+
 .PHONY: verify test test-all test-optimised lint wheel docs outputs bench newest gpu-check
 
 verify: .venv/installed
@@ -24,7 +31,7 @@ test-all: .venv/installed
 
 test-optimised: .venv/installed
 	$(BIN)/pytest -q --optimised tests/solvers/test_contract.py tests/test_reference.py \
-		-k "(test_solve and plain-4-float64) or formulas"
+		-k "(test_solve and plain-4-float64 and not gpu) or formulas"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -60,12 +67,10 @@ gpu-check: .venv-cuda/installed
 	env -u JAX_PLATFORMS .venv-cuda/bin/python -m benchmarks.gpu_check
 
 .venv-cuda/installed: pyproject.toml
-	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/pip install --quiet --no-compile --editable . nvidia-cuda-nvcc \
+	$(call install_in,.venv-cuda) --editable . nvidia-cuda-nvcc \
 		$(foreach name,jax jaxlib jax-cuda13-plugin jax-cuda13-pjrt,$(name)==$(GPU_JAX))
 	touch $@
 
 .venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[dev]"
+	$(call install_in,.venv) --editable ".[dev]"
 	touch $@

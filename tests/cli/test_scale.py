@@ -55,7 +55,7 @@ def assert_one_row_each(path, output):
     assert all(claim[verdict] == n for verdict, n in rows["verdict"].value_counts().items())
 
 
-def test_a_run_resumes_after_ctrl_c_and_after_kill(launch, command_apart, tmp_path, uninterrupted):
+def test_a_run_resumes_after_ctrl_c_and_after_kill(launch, command, tmp_path, uninterrupted):
     # A shell's background job ignores Ctrl-C, and its children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     line, done = (*KEPT, "--records", "rows.csv"), 0
@@ -71,11 +71,11 @@ def test_a_run_resumes_after_ctrl_c_and_after_kill(launch, command_apart, tmp_pa
         file.write("17,theorem-6,he")  # A row that the kill cut short.
 
     before = (tmp_path / "kept.json").read_bytes()
-    refused = command_apart(*line, "--seed", 1)
+    refused = command(*line, "--seed", 1)
     assert (refused.returncode, (tmp_path / "kept.json").read_bytes()) == (2, before)
     assert "was made with --seed 0, not 1" in refused.stderr
 
-    resumed = command_apart(*line, **ONE_DEVICE)
+    resumed = command(*line)
     assert f"Resuming after {done:,} instances" in resumed.stderr
     assert findings(resumed.stdout) == uninterrupted
     assert_one_row_each(tmp_path / "rows.csv", resumed.stdout)
