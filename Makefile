@@ -12,7 +12,7 @@ NEWEST_PYTHON ?= python3.12
 
 # CI gives the path of uv, which installs in a fifth of pip's time.
 ifdef UV
-install_in = $(UV) venv -q --allow-existing -p $(PYTHON) $(1) && $(UV) pip install -q -p $(1)
+install_in = "$(UV)" venv -q --allow-existing -p $(PYTHON) $(1) && "$(UV)" pip install -q -p $(1)
 else
 install_in = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet
 endif
@@ -38,12 +38,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Installed outside the checkout, with only the dependencies that it declares.
+# Built and installed outside the checkout, with only the dependencies that it declares.
 wheel:
 	elsewhere=$$(mktemp -d) && trap 'rm -rf "$$elsewhere"' EXIT && cd "$$elsewhere" && \
-	$(PYTHON) -m venv env && \
-	env/bin/pip wheel --quiet --no-deps "$(CURDIR)" && \
-	env/bin/pip install --quiet --no-compile *.whl && \
+	$(call install_in,env) "$(CURDIR)" && \
 	env/bin/python -c "from jaxgamma import *" && \
 	env/bin/jaxgamma verify --instances 2000 --states 3 --actions 2
 

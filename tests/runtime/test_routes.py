@@ -50,7 +50,7 @@ def test_a_batch_agrees_with_linear_algebra_on_each_model(n_states):
 
 
 @pytest.mark.slow
-def test_under_jit_the_general_kernel_takes_over_what_a_shortcut_leaves():
+def test_a_mixed_batch_has_the_same_answers_under_jit():
     models = jg.MDP(*mixture(30, 120))
     found, expected = jax.jit(jg.solve)(models), jg.solve(models)
     assert_array_equal(found.status, expected.status)

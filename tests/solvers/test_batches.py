@@ -142,7 +142,7 @@ def environment(size, slow):
     ("route", "size"),
     [
         ("plain", 20),
-        pytest.param("jit", 20, marks=pytest.mark.slow),
+        pytest.param("jit", 20, marks=pytest.mark.exhaustive),
         pytest.param("jit", 5, marks=pytest.mark.exhaustive),
         pytest.param("gpu, jit", 20, marks=pytest.mark.exhaustive),
         pytest.param("parallel", 60, marks=pytest.mark.exhaustive),

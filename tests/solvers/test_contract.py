@@ -19,7 +19,7 @@ COUNT = 200
 ARRAYS = oracle.degenerate(0, COUNT)
 # A tile has lanes up to 14 states, is eliminated along its rows up to 48, and is swept above that.
 QUICK = [("numpy", 4), ("plain", 4), ("jit", 4), ("jit, one by one", 4), ("plain", 53)]
-SLOW = [("parallel", 4), ("gpu, jit", 4), ("plain", 26)]
+SLOW = [("gpu, jit", 4), ("plain", 26)]
 OTHERS = [(route, 4) for route in ROUTES if (route, 4) not in QUICK + SLOW]
 OTHERS += [("numpy", 53), ("jit", 20), ("gpu, plain", 20)]
 EVERYWHERE = pytest.mark.parametrize(

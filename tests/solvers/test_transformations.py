@@ -183,7 +183,7 @@ def test_float32_stays_float32_at_full_precision_and_lapack_is_never_batched(nam
     assert set(re.findall(r"@lapack_.* : \(tensor<(\d+)x", text)) <= {"1"}
 
 
-@pytest.mark.parametrize("n_states", [8, 40])
+@pytest.mark.parametrize("n_states", [pytest.param(8, marks=pytest.mark.exhaustive), 40])
 @pytest.mark.slow
 def test_the_gpu_kernels_lower_for_cuda_and_are_right(n_states):
     traced = jax.jit(lambda m: [solver(m) for solver in SOLVERS.values()]).trace(abstract(n_states))
