@@ -25,6 +25,11 @@ def test_a_row_is_checked_timed_and_written(tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_both_precisions_are_timed_by_default(tmp_path):
+    assert [row["dtype"] for row in run_suite(tmp_path)["results"]] == ["float64", "float32"]
+
+
+@pytest.mark.exhaustive
 def test_rows_beyond_the_time_limit_are_listed(tmp_path):
     content = run_suite(tmp_path, "--minutes", "0.1")
     assert (content["results"], len(content["unfinished"])) == ([], 2)

@@ -101,6 +101,7 @@ def test_two_processes_lose_one_and_resume_to_the_counts_of_one(processes, tmp_p
     output, errors = first.communicate(timeout=150)
     assert "Resuming" in errors
     assert findings(output) == uninterrupted
+    assert json.loads(output)["device"] == "2 x cpu in 2 processes"
     assert (second.communicate()[0], first.returncode, second.returncode) == ("", 0, 0)
 
 

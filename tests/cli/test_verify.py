@@ -127,8 +127,10 @@ def test_a_checkpoint_outlives_an_upgrade_and_restarts_only_what_changed(command
 
 
 @pytest.mark.exhaustive
-def test_a_claim_whose_tolerance_changes_starts_again(command):
-    first = json.loads(command(*AS_STORED).stdout)
+def test_a_claim_whose_tolerance_changes_starts_again(command, tmp_path):
+    stored = Path(__file__).parents[1] / "stored/unfinished-0.1.0.json"
+    (tmp_path / "kept.json").write_text(stored.read_text())
+    first = json.loads(command(*AS_STORED, "--exact", 3).stdout)
     patch = """
 import jaxgamma
 from jaxgamma.verification.claims import paper
@@ -138,12 +140,12 @@ def looser(*args):
     return six._replace(tolerance=1.1 * six.tolerance), seven
 paper._theorems_6_and_7 = looser
 """
-    run = run_with(patch, *AS_STORED)
+    run = run_with(patch, *AS_STORED, "--exact", "3")
     assert "start again: theorem-6." in run.stderr
     second = json.loads(run.stdout)
     assert second["claims"]["theorem-7"] == first["claims"]["theorem-7"]
     assert second["claims"]["theorem-6"]["held"] == first["claims"]["theorem-6"]["held"]
-    assert list(second["superseded"]) == ["theorem-6"]
+    assert list(second["superseded"]) == ["theorem-4", "theorem-4-converse", "theorem-6"]
 
 
 @pytest.mark.slow
