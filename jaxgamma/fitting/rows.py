@@ -61,7 +61,7 @@ def detach_labels(field: str, x: Any, state_axis: int) -> tuple[Any, tuple[AxisL
     kept = tuple(AxisLabels(field, i, i > state_axis, tuple(found[i])) for i in own)
     kinds = {False: "state", True: "action"}
     names = [(kinds[a.of_actions], tuple(map(str, a.labels))) for a in kept]
-    axes = [Axis(Numbering(kind, own, len(own))) for kind, own in names]
+    axes = [Axis(Numbering(kind, texts, len(texts))) for kind, texts in names]
     return in_order(field, x, axes)[0], kept
 
 

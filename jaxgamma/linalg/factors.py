@@ -48,7 +48,8 @@ def factorise(
     """
     size, limits = len(matrix), np.finfo(matrix.dtype)
     states, system = np.arange(size, dtype=np.int32), xp.eye(size, dtype=matrix.dtype) - matrix
-    if size <= SMALL or plan.on_gpu:  # There, the careful way costs little, or a launch much.
+    # A small matrix is cheap to solve again with care, and a GPU would pay launches for scaling.
+    if size <= SMALL or plan.on_gpu:
         packed, exchanges = _lu(system.T)
         return packed, every(exchanges == states)
     grows = some(dot(matrix, xp.ones_like(matrix[0])) > 1 + size * limits.eps)

@@ -57,8 +57,8 @@ def iterate(
         series = problem.matrix.under(policy).series(paid, None, old.outcome.series, running(old))
         better, is_doubtful = _improve(posed, policy, series)
 
-        # A rough sum proves nothing about its policy, so there is nothing to fall back on.
         diverges, is_rough = some(series.failed), series.is_rough
+        # A rough sum proves nothing about its policy, so there is nothing to fall back on.
         safe = xp.where(is_rough, STOP, xp.where(searching | is_doubtful, policy, better))
         # Elimination names only one state of each divergent loop, which is enough for stopping.
         suspect = series.failed | problem.matrix.plan.eliminates & (old.fallback != STOP)
